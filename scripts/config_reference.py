@@ -19,16 +19,19 @@ INTRODUCTION = """# Configuration
 
 <!-- `make docs` writes this page from config/schema. -->
 
-This page lists every setting. Key names are verl's, and [Migrating](migrating.md) covers verl's other keys.
-Set a key on the command line, or in a YAML file that you name with `--config-path` and `--config-name`:
+This page lists every setting. Key names are verl's, and [Migrating](migrating.md) covers verl's \
+other keys.
+Set a key on the command line, or in a YAML file that you name with `--config-path` and \
+`--config-name`:
 
 ```sh
 python -m trainer.main_ppo --config-name demo actor_rollout_ref.rollout.n=4 --cfg job
 ```
 
-`--cfg job` prints the resulting settings instead of training. A key's full name is its section's heading plus
+`--cfg job` prints the resulting settings instead of training. A key's full name is its section's \
+heading plus
 the name in the table. A default of the form `${key}` takes the value of that key.
-"""  # noqa: E501
+"""
 
 
 def page() -> Iterator[str]:

@@ -1,5 +1,4 @@
-"""Install Tandem into this interpreter, with the builds of torch and vLLM that the NVIDIA driver
-serves.
+"""Install Tandem into this interpreter, with the torch and vLLM that the NVIDIA driver serves.
 
 Run it in the repository, as `python -m scripts.install`. With --dry-run it only prints its
 commands.
@@ -21,7 +20,7 @@ VLLM_FOR_CUDA_12 = (
 
 
 def commands(driver_cuda: tuple[int, int] | None) -> list[list[str]]:
-    """Each starts with a module to run."""
+    """Return the commands that install it. Each starts with a module to run."""
     if driver_cuda is None:
         return [["pip", "install", *PINNED, "."]]
     if driver_cuda >= (13, 0):

@@ -1,4 +1,4 @@
-"""Installs the agent harnesses that the slow tests train, each into a folder of its own.
+"""Install the agent harnesses that the slow tests train, each into a folder of its own.
 
 They share no environment, so that their dependencies cannot change Tandem's or each other's.
 """
@@ -29,7 +29,7 @@ def is_installed(name: str) -> bool:
 
 
 def install(name: str) -> None:
-    """Leaves the harness's programs in the folder's `bin`."""
+    """Leave the harness's programs in its folder's `bin`."""
     folder = HARNESSES / name
     shutil.rmtree(folder, ignore_errors=True)
     if name in FROM_NPM:
@@ -39,6 +39,7 @@ def install(name: str) -> None:
         python = folder / "bin" / "python"
         command = [sys.executable, "-m", "pip", f"--python={python}", "install", "--quiet"]
     subprocess.run([*command, PACKAGES[name]], check=True)
+    # It comes last, so that an install that was interrupted is done again.
     (folder / "installed.txt").write_text(PACKAGES[name])
 
 

@@ -15,16 +15,8 @@ FOLDER = Path(sys.prefix, "torchvision")
 
 def main() -> None:
     if not FOLDER.exists():
-        install = [
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            "--quiet",
-            "--no-deps",
-            f"--target={FOLDER}",
-        ]
-        subprocess.run([*install, "torchvision==0.28.0"], check=True)
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
+        subprocess.run([*install, f"--target={FOLDER}", "torchvision==0.28.0"], check=True)
         file = FOLDER / "torchvision" / "_meta_registrations.py"
         file.write_text(re.sub(r"(?m)^@torch\.library\.register_fake.*\n", "", file.read_text()))
 

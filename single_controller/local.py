@@ -31,8 +31,7 @@ POLL_S = 0.25
 
 
 class LocalWorkerGroup(WorkerGroup):
-    """A `WorkerGroup` whose calls are plain function calls, so exceptions keep their traceback and
-    a debugger works.
+    """A `WorkerGroup` of plain function calls, so tracebacks stay whole and a debugger works.
 
     Only a failed allocation becomes a `WorkerError`, since the driver can recover from that.
     """
@@ -51,10 +50,11 @@ class LocalWorkerGroup(WorkerGroup):
         with ExitStack() as cleanup:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tandem-"))
             cleanup.enter_context(
-                environment_with({**(worker_env or {}), **_single_rank_environment(folder)})
+                environment_with({**(worker_env or {}), **_single_rank_variables(folder)})
             )
             self.prepared = [prepare()]
             self.worker: Worker | None = build_worker()
+            # Only a start that fails cleans up here. Otherwise `shutdown` does.
             self._cleanup = cleanup.pop_all()
         for name, method in registered_methods(type(self.worker)):
             setattr(self, name, functools.partial(self._call, name, method.registration))
@@ -82,6 +82,7 @@ class LocalWorkerGroup(WorkerGroup):
         with self._cleanup:
             self.before_shutdown()
             worker.close()
+        # Models are held in reference cycles, and the next worker needs their memory.
         gc.collect()
 
     def _call(self, method: str, registration: Registration, /, *args: Any, **kwargs: Any) -> Any:
@@ -123,6 +124,7 @@ class LocalWorkerGroup(WorkerGroup):
             yield
         finally:
             has_ended.set()
+            # The caller may close its bar next, so no report must follow.
             watcher.join()
 
 
@@ -134,7 +136,7 @@ class _FinishedCall:
         return self.results
 
 
-def _single_rank_environment(folder: str) -> dict[str, str]:
+def _single_rank_variables(folder: str) -> dict[str, str]:
     """Return the environment variables that a Ray worker would get as the only rank."""
     threads = os.environ.get("OMP_NUM_THREADS") or str(usable_cores())
     return {
@@ -149,8 +151,7 @@ def _single_rank_environment(folder: str) -> dict[str, str]:
 
 @contextmanager
 def _keeping_random_state() -> Iterator[None]:
-    """Restore the driver's random state, so a user's estimator samples the same numbers with either
-    launcher."""
+    """Restore the driver's random state, so a user's code draws alike with either launcher."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         yield

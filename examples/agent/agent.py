@@ -32,22 +32,14 @@ def answer(question: list[Any]) -> str:
         *question,
     ]
     for _ in range(2):
-        reply: Any = (
-            client.chat.completions.create(model="any", messages=messages, tools=TOOLS)
-            .choices[0]
-            .message
-        )
+        completion = client.chat.completions.create(model="any", messages=messages, tools=TOOLS)
+        reply: Any = completion.choices[0].message
         if not reply.tool_calls:
             break
         messages.append(reply)
         for call in reply.tool_calls:
-            messages.append(
-                {
-                    "role": "tool",
-                    "tool_call_id": call.id,
-                    "content": calculate(call.function.arguments),
-                }
-            )
+            result = calculate(call.function.arguments)
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
     return reply.content or ""
 
 

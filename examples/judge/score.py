@@ -43,9 +43,8 @@ async def compute_score(
     messages: Any = [{"role": "system", "content": INSTRUCTION}, {"role": "user", "content": case}]
     # The client would otherwise send OPENAI_API_KEY to this server.
     key = os.environ.get("JUDGE_API_KEY") or "none"
-    async with AsyncOpenAI(
-        base_url=url, api_key=key, timeout=deadline_s, max_retries=attempts - 1
-    ) as client:
+    client = AsyncOpenAI(base_url=url, api_key=key, timeout=deadline_s, max_retries=attempts - 1)
+    async with client:
         for _ in range(attempts):
             completion = await client.chat.completions.create(model=model, messages=messages)
             verdict = completion.choices[0].message.content or ""

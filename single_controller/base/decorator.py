@@ -1,5 +1,4 @@
-"""Mark a worker's method as callable on the whole group, and say how its arguments reach the
-ranks."""
+"""Mark a worker's method as callable on its group, and say how arguments reach the ranks."""
 
 import functools
 import inspect

@@ -10,8 +10,8 @@ WAIT_KEY = "trainer.ray_wait_register_center_timeout"
 # Only torch's GPU allocator has an exception of its own. Its CPU allocator, CUDA, cuBLAS, NCCL and
 # vLLM raise these.
 FAILED_ALLOCATION = re.compile(
-    r"DefaultCPUAllocator: can't allocate memory|CUDA (driver )?error: out of memory|CUBLAS_STATUS_ALLOC_FAILED"  # noqa: E501
-    r"|Cuda failure \d* ?'out of memory'",
+    r"DefaultCPUAllocator: can't allocate memory|CUDA (driver )?error: out of memory"
+    r"|CUBLAS_STATUS_ALLOC_FAILED|Cuda failure \d* ?'out of memory'",
     re.IGNORECASE,
 )
 
@@ -45,6 +45,7 @@ class MissingDevicesError(UserError):
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Return whether this exception, or one that it was raised from, is a failed allocation."""
+    # A process that has not imported torch cannot have its error, and must not import it for this.
     torch_error = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
     if isinstance(error, MemoryError | torch_error):
         return True

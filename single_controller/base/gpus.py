@@ -22,7 +22,7 @@ class GpuInfo:
     """The value of CUDA_VISIBLE_DEVICES."""
 
     @staticmethod
-    def here(environment: Mapping[str, str]) -> "GpuInfo":
+    def here(variables: Mapping[str, str]) -> "GpuInfo":
         """Inspect this node, without importing torch or initialising CUDA."""
         spec = importlib.util.find_spec("torch")
         torch = (
@@ -31,13 +31,12 @@ class GpuInfo:
             else {}
         )
         devices = len(list(Path("/dev").glob("nvidia[0-9]*")))
-        visible = environment.get("CUDA_VISIBLE_DEVICES")
         return GpuInfo(
             torch.get("__version__", "(missing)"),
             torch.get("cuda"),
             _driver_cuda(),
             devices,
-            visible,
+            variables.get("CUDA_VISIBLE_DEVICES"),
         )
 
     @property

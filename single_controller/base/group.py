@@ -46,11 +46,9 @@ class WorkerGroup(Protocol):
     world_size: int
     locations: list[Location]
     prepared: list[Any]
-    """What the `prepare` function returned in each process, before that process built its
-    worker."""
+    """What the `prepare` function returned in each process, before that built its worker."""
     on_progress: Callable[[int], None] | None = None
-    """This is called during a long call, with the units of work that all workers together have
-    done."""
+    """This is called during a long call, with the units of work that all workers have done."""
     before_shutdown: Callable[[], Any] = staticmethod(lambda: None)
     """This is called before the workers are stopped, provided that all are still alive."""
 

@@ -11,8 +11,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """The place at which `size` processes meet to form a process group: a file if they share a
-    node, or a port."""
+    """Where `size` processes meet to form a process group: a file on one node, or else a port."""
 
     size: int
     address: str
@@ -52,8 +51,7 @@ def _listener(address: str, port: int) -> socket.socket:
 
 
 class Worker:
-    """The base class of an object that runs on one device, and whose `@register` methods a group
-    calls.
+    """The base class of an object on one device, whose `@register` methods a group calls.
 
     The group sets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT in
     its environment.
@@ -78,8 +76,7 @@ class Worker:
         return int(os.environ["WORLD_SIZE"])
 
     def init_process_group(self, device: str, timeout_s: float = 1800) -> None:
-        """Join torch's default group: over NCCL if `device` is "cuda", and over gloo if it is
-        "cpu"."""
+        """Join torch's default group: over NCCL if `device` is "cuda", and else over gloo."""
         import torch
         import torch.distributed as dist
 
@@ -110,4 +107,5 @@ class Worker:
         """
         if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
             dist.destroy_process_group()
+        # Something may still refer to the worker, and must not keep its models alive.
         vars(self).clear()

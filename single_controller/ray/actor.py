@@ -1,6 +1,6 @@
 """The Ray actor that holds one worker.
 
-It imports the worker's class only once the environment is set.
+It imports the worker's class only once the environment variables are set.
 """
 
 import faulthandler
@@ -31,8 +31,7 @@ from tandem_internal.machine import STOP_SIGNALS, collect_garbage_less_often, us
 
 @dataclass(frozen=True)
 class RemoteException:
-    """A worker's exception as plain text, since the driver may be unable to unpickle the
-    original."""
+    """A worker's exception as plain text, since the driver may be unable to unpickle it."""
 
     cause: str
     trace: str
@@ -67,8 +66,7 @@ class WorkerActor:
         )
 
     def rendezvous(self) -> dict[str, str]:
-        """Return the environment variables with which all ranks can meet at this one, which is rank
-        0."""
+        """Return the variables with which all ranks can meet at this one, which is rank 0."""
         session = Path(ray._private.worker.global_worker.node.get_session_dir_path())
         with socket.socket() as probe:
             probe.bind(("", 0))
@@ -82,13 +80,13 @@ class WorkerActor:
 
     def set_up(
         self,
-        environment: dict[str, str],
+        variables: dict[str, str],
         folder: Path,
         log_file: Path | None,
         channel: str,
         secrets: list[str],
     ) -> None:
-        """Set the process's environment, log file and signal handlers, and start its heartbeat.
+        """Set the process's variables, log file and signal handlers, and start its heartbeat.
 
         `folder` is the driver's working directory, so that relative paths mean the same here.
         `secrets` are those of the run's config, which are hidden in the log.
@@ -98,14 +96,15 @@ class WorkerActor:
         node_interfaces = {
             name: value for name, value in os.environ.items() if name.endswith(("_IFNAME", "_HCA"))
         }
-        os.environ.update(environment | node_interfaces | {"LOCAL_RANK": str(_local_gpu_index())})
+        os.environ.update(variables | node_interfaces | {"LOCAL_RANK": str(_local_gpu_index())})
         # RAY_DEBUG asks for Ray's own debugger.
-        if environment.get("PYTHONBREAKPOINT") != "0" and "RAY_DEBUG" not in os.environ:
+        if variables.get("PYTHONBREAKPOINT") != "0" and "RAY_DEBUG" not in os.environ:
             sys.breakpointhook = _refuse_breakpoint
         collect_garbage_less_often()
         with suppress(OSError):
             os.chdir(folder)
         _use_interface_of(ray.util.get_node_ip_address())
+        # The log's filter must know them before it starts.
         for secret in secrets:
             remember(secret)
         log = _open_log(log_file)
@@ -113,9 +112,12 @@ class WorkerActor:
         # A stack holds no values, and must be in the log by the time that the driver learns of the
         # crash.
         faulthandler.enable(log)
+        # A scheduler signals every process of a job, and the driver needs its workers to save the
+        # run.
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        arguments = channel, int(environment["RANK"]), lambda: self._worker
+        arguments = channel, int(variables["RANK"]), lambda: self._worker
+        # A call occupies the main thread for as long as it takes, so another one reports.
         threading.Thread(target=send_heartbeats, args=arguments, daemon=True).start()
 
     def run(self, pickled_function: bytes, is_factory: bool) -> Any:
@@ -178,8 +180,7 @@ def _refuse_breakpoint(*_: Any, **__: Any) -> None:
 
 
 def _use_interface_of(address: str) -> None:
-    """Make gloo and vLLM use the interface that has this address, unless the user has chosen one
-    that exists.
+    """Make gloo and vLLM use this address's interface, unless the user's choice exists here.
 
     gloo would advertise whatever the host name resolves to, which other nodes may be unable to
     reach.
@@ -194,8 +195,7 @@ def _use_interface_of(address: str) -> None:
 
 
 def _open_log(log_file: Path | None) -> int:
-    """Return a descriptor of the rank's log, or of Ray's own log for this process if that cannot be
-    written."""
+    """Return a descriptor of the rank's log, or of Ray's own if that cannot be written."""
     if log_file:
         with suppress(OSError):
             log_file.parent.mkdir(parents=True, exist_ok=True)

@@ -75,8 +75,7 @@ def connect(**ray_init: Any) -> Iterator[None]:
 
 @contextmanager
 def _deferring_stop_signals() -> Iterator[None]:
-    """Deliver a stop signal only after the block, since a Ray that is half started cannot be
-    stopped cleanly."""
+    """Deliver a stop signal after the block, since a half-started Ray cannot be stopped cleanly."""
     received: list[Any] = []
     handlers = {
         number: signal.signal(number, lambda number, _: received.append(number))
@@ -178,6 +177,7 @@ def without_api_server() -> AbstractContextManager[Any]:
 
 def _start_private(options: dict[str, Any], cleanup: ExitStack) -> None:
     folder = short_temp_folder()
+    # These run in reverse, so Ray has stopped before its folder goes.
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     cleanup.callback(_stop_private, set(psutil.Process().children()), folder)
     cleanup.enter_context(environment_with(PRIVATE_ENVIRONMENT))
@@ -190,9 +190,8 @@ def _start_private(options: dict[str, Any], cleanup: ExitStack) -> None:
                 **{"include_dashboard": False, "_temp_dir": folder, **node_sizes(), **options},
             )
         except Exception as error:  # Ray raises a bare Exception when its own processes are late.
-            if isinstance(
-                error, TypeError | ValueError | RuntimeError
-            ) and not STARTUP_TIMEOUT.search(str(error)):
+            is_late = STARTUP_TIMEOUT.search(str(error))
+            if isinstance(error, TypeError | ValueError | RuntimeError) and not is_late:
                 raise UserError(
                     f"Ray cannot start: {first_line(error)} Check ray_kwargs.ray_init."
                 ) from None
@@ -204,8 +203,9 @@ def _start_private(options: dict[str, Any], cleanup: ExitStack) -> None:
 
 
 def _stop_private(earlier_children: set[psutil.Process], folder: str) -> None:
-    """Shut Ray down and kill its agents and workers, which would outlive `ray.shutdown` by some
-    seconds."""
+    """Shut Ray down, and kill its agents and workers, which would outlive that by some seconds."""
+    # They are found first, since they are no longer this process's descendants once their parent
+    # has ended.
     started = []
     for child in set(psutil.Process().children()) - earlier_children:
         with suppress(psutil.Error):

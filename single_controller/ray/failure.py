@@ -21,7 +21,8 @@ STACK_LINES = 12
 # gloo, NCCL and CUDA raise these when a peer, the network or the device fails. The last is Tandem's
 # own.
 INFRASTRUCTURE_ERRORS = re.compile(
-    r"^Dist\w*Error|Connection (closed|reset) by peer|Timed out waiting|NCCL.*(remote process|aborted|timeout)"  # noqa: E501
+    r"^Dist\w*Error|Connection (closed|reset) by peer|Timed out waiting"
+    r"|NCCL.*(remote process|aborted|timeout)"
     r"|uncorrectable (ECC|NVLink)|unspecified launch failure|^LostProcessError"
 )
 Failure: TypeAlias = RemoteException | ray.exceptions.RayError
@@ -34,11 +35,7 @@ def first_failed_rank(failures: dict[int, Failure]) -> int:
     A death counts as earliest, since it makes its peers raise too.
     """
 
-    def failure_time(rank: int) -> float:
-        failure = failures[rank]
-        return failure.time if isinstance(failure, RemoteException) else 0
-
-    return min(failures, key=failure_time)
+    return min(failures, key=lambda rank: getattr(failures[rank], "time", 0))
 
 
 def failure_error(
@@ -48,9 +45,9 @@ def failure_error(
 
     `stack` is from its last heartbeat.
     """
-    if isinstance(failure, RemoteException) and failure.user_error:
-        return failure.user_error
     if isinstance(failure, RemoteException):
+        if failure.user_error:
+            return failure.user_error
         fault = Fault.PROCESS if INFRASTRUCTURE_ERRORS.search(failure.cause) else Fault.EXCEPTION
         fault = Fault.MEMORY if failure.is_out_of_memory else fault
         message = f"failed in {phase}: {failure.cause}\n{failure.trace.rstrip()}"
@@ -69,8 +66,7 @@ def failure_error(
 def stall_error(
     stalled: list[int], phase: str, monitor: HeartbeatMonitor, locations: list[Location]
 ) -> WorkerError:
-    """Return the error to raise for a call that made no progress, with the Python stack of every
-    rank."""
+    """Return the error for a call that made no progress, with the Python stack of every rank."""
     if len(stalled) == len(locations) > 1:
         who = "No rank is ahead of the others."
     else:
@@ -113,9 +109,8 @@ def _process_output(log_file: Path | None, pid: int) -> str:
 def _cause_of_death(error: ray.exceptions.RayError, fault: Fault, output: str) -> str:
     if fatal := re.search(r"Fatal Python error: (.*)\n", output):
         stacks = output[fatal.end() :]
-        stack = (
-            stacks[max(stacks.find("Current thread"), 0) :].strip().split("\n\n")[0].splitlines()
-        )
+        current = stacks[max(stacks.find("Current thread"), 0) :]
+        stack = current.strip().split("\n\n")[0].splitlines()
         name = SIGNALS.get(fatal[1].replace("-", " "), fatal[1])
         return f"signal {name}. Its last Python stack:\n" + "\n".join(stack[:STACK_LINES])
     if isinstance(error, ray.exceptions.OutOfMemoryError):

@@ -114,6 +114,7 @@ class RayWorkerGroup(WorkerGroup):
             self._start_actors(resource_pool, ray_wait_register_center_timeout)
             default_timeout = Timeout(ray_wait_register_center_timeout, WAIT_KEY, logs_waiting=True)
             self._monitor.timeout = import_timeout or default_timeout
+            # Libraries read their variables when they are imported, so those are set first.
             self._set_up_actors(worker_env or {}, neighbours)
             self.prepared = self._run_on_actors("prepare", prepare)
             self._run_on_actors("start-up", ray_cls_with_init.factory, is_factory=True)
@@ -125,8 +126,7 @@ class RayWorkerGroup(WorkerGroup):
             setattr(self, name, functools.partial(self._call, name, method.registration))
 
     def execute_all_sync(self, method_name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call any method on all workers, as with `Dispatch.ALL_TO_ALL`, and return one result per
-        rank."""
+        """Call any method on all workers, as `Dispatch.ALL_TO_ALL` does, and return a list."""
         return self._call(
             method_name, Registration(Dispatch.ALL_TO_ALL, Execute.ALL, True), *args, **kwargs
         )
@@ -146,10 +146,9 @@ class RayWorkerGroup(WorkerGroup):
     def wait_for_any(self, calls: Sequence[Any], timeout_s: float) -> list[Any]:
         require_own_gcs()
         references = [reference for call in calls for reference in call.references.values()]
-        if ray.wait(references, timeout=timeout_s)[0]:
-            ready = set(ray.wait(references, num_returns=len(references), timeout=0)[0])
-        else:
-            ready = set()
+        ray.wait(references, timeout=timeout_s)
+        # That has waited for one result. This asks for all that are there.
+        ready = set(ray.wait(references, num_returns=len(references), timeout=0)[0])
         return [
             call
             for call in calls
@@ -157,7 +156,6 @@ class RayWorkerGroup(WorkerGroup):
         ]
 
     def check_alive(self, phase: str) -> None:
-        """Raise if a worker has died while the group was idle."""
         self._collect(phase, {rank: actor.ping.remote() for rank, actor in enumerate(self._actors)})
 
     def shutdown(self) -> None:
@@ -175,11 +173,10 @@ class RayWorkerGroup(WorkerGroup):
             remove_placement_group(self._placement_group)
             self._monitor.close()
 
-    def _start_actors(self, pool: RayResourcePool, timeout_s: float) -> None:
-        actor_class = ray.remote(num_cpus=0, num_gpus=int(pool.use_gpu), max_restarts=0)(
-            WorkerActor
-        )
-        for bundle, count in enumerate(pool.process_on_nodes):
+    def _start_actors(self, resources: RayResourcePool, timeout_s: float) -> None:
+        as_actor = ray.remote(num_cpus=0, num_gpus=int(resources.use_gpu), max_restarts=0)
+        actor_class = as_actor(WorkerActor)
+        for bundle, count in enumerate(resources.process_on_nodes):
             strategy = PlacementGroupSchedulingStrategy(
                 self._placement_group, placement_group_bundle_index=bundle
             )
@@ -203,11 +200,12 @@ class RayWorkerGroup(WorkerGroup):
             raise UserError(
                 f"A worker could not start: {cause[0]} Install Tandem on every node."
             ) from None
+        # Ray places the actors as it likes, so ranks are given out only now.
         order = rank_order(locations, ray.get_runtime_context().get_node_id())
         self._actors = [self._actors[index] for index in order]
         self.locations = [locations[index] for index in order]
 
-    def _set_up_actors(self, environment: Mapping[str, str], neighbours: int) -> None:
+    def _set_up_actors(self, worker_env: Mapping[str, str], neighbours: int) -> None:
         [rendezvous] = self._collect("start-up", {0: self._actors[0].rendezvous.remote()})
         workers_per_node = Counter(location.node_id for location in self.locations)
         calls = {}
@@ -220,7 +218,7 @@ class RayWorkerGroup(WorkerGroup):
                 "WORLD_SIZE": str(self.world_size),
                 "LOCAL_WORLD_SIZE": str(local_size),
             }
-            variables = {**defaults, **withheld, **environment, **identity, **rendezvous}
+            variables = {**defaults, **withheld, **worker_env, **identity, **rendezvous}
             log_file, channel = self._log_file(rank), self._monitor.channel
             calls[rank] = actor.set_up.remote(
                 variables, Path.cwd(), log_file, channel, remembered()
@@ -230,6 +228,7 @@ class RayWorkerGroup(WorkerGroup):
     def _run_on_actors(
         self, phase: str, function: Callable[[], Any], is_factory: bool = False
     ) -> list[Any]:
+        # As bytes, it is unpickled inside `run`, which can report an import that fails.
         pickled = ray.cloudpickle.dumps(function)
         calls = {
             rank: actor.run.remote(pickled, is_factory) for rank, actor in enumerate(self._actors)
@@ -275,6 +274,7 @@ class RayWorkerGroup(WorkerGroup):
                 rank, outcome = pending.pop(call), _outcome(call)
                 if isinstance(outcome, Failure):
                     self._fail(phase, {rank: outcome}, pending)
+                # The other calls are the pings below.
                 if call == calls.get(rank):
                     results[rank] = outcome
             if not ready:
@@ -295,9 +295,12 @@ class RayWorkerGroup(WorkerGroup):
         for call in ready:
             if isinstance(outcome := _outcome(call), Failure):
                 failures[pending[call]] = outcome
+        # If Ray itself has died, that is the cause, and reading a heartbeat would block.
         require_own_gcs()
         rank = first_failed_rank(failures)
+        # `_kill` deletes the heartbeats.
         heartbeat = self._monitor.read()[rank]
+        # No death was seen, so the workers can still finish what `before_shutdown` waits for.
         if isinstance(failures[rank], RemoteException):
             self.before_shutdown()
         self._kill()
@@ -310,8 +313,7 @@ class RayWorkerGroup(WorkerGroup):
 
 
 def rank_order(locations: list[Location], driver_node: str) -> list[int]:
-    """Return the indices of `locations` in rank order: node by node, the driver's first, and by GPU
-    within a node."""
+    """Return the indices of `locations` in rank order: by node, the driver's first, and by GPU."""
 
     def sort_key(index: int) -> tuple[bool, str, str, int]:
         location = locations[index]

@@ -41,9 +41,8 @@ def send_heartbeats(channel: str, rank: int, get_worker: Callable[[], Any]) -> N
     """Publish the worker's heartbeat. This runs for ever, on a thread of its own."""
     for beat in range(1, sys.maxsize):
         with suppress(Exception):  # The head may be out of reach for a while.
-            frames = list(
-                traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
-            )
+            main_thread = threading.main_thread().ident or 0
+            frames = list(traceback.walk_stack(sys._current_frames()[main_thread]))
             stack = "\n".join(
                 f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}'
                 for frame, line in frames[:STACK_FRAMES]
@@ -84,8 +83,7 @@ class HeartbeatMonitor:
         self._heard_at = [self._started_at] * len(self.heartbeats)
 
     def stalled_ranks(self, phase: str, waiting: list[int]) -> list[int]:
-        """Return the ranks that hold the call up once the timeout has passed, and an empty list
-        until then."""
+        """Return the ranks that hold the call up, but none before the timeout has passed."""
         now, timeout = time.monotonic(), self.timeout
         if timeout.logs_waiting and now > self._logged_at + LOG_INTERVAL_S:
             self._logged_at = now
@@ -106,14 +104,14 @@ class HeartbeatMonitor:
                 self._progressed_at = now
         if now - min(self._progressed_at, *self._heard_at) < timeout.seconds:
             return []
+        # The others wait for the rank that has started the fewest collectives.
         fewest = min(self.heartbeats[rank].collectives for rank in waiting)
         return self.silent_ranks() or [
             rank for rank in waiting if self.heartbeats[rank].collectives == fewest
         ]
 
     def silent_ranks(self) -> list[int]:
-        """Return the ranks whose heartbeat has stopped: they are frozen or cut off, rather than
-        just slow."""
+        """Return the ranks whose heartbeat has stopped: they are frozen or cut off, not slow."""
         cutoff = self._checked_at - self.timeout.seconds / 2
         return [rank for rank, heard_at in enumerate(self._heard_at) if heard_at < cutoff]
 

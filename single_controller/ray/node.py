@@ -1,5 +1,6 @@
-"""Run one node of a Ray cluster that serves a single job: `python -m single_controller.ray.node
-HOST:PORT [FOLDER]`.
+"""Run one node of a Ray cluster that serves a single job.
+
+The command is `python -m single_controller.ray.node HOST:PORT [FOLDER]`.
 
 With a folder for Ray's files, the node is the head. All other ports are picked freely, so jobs can
 share a machine.
@@ -23,8 +24,7 @@ def local_address(head: str, port: int) -> str:
 
 
 def main(address: str, folder: str | None = None) -> None:
-    """Run `ray start` in the foreground: as the head if there is a `folder`, and as a worker node
-    otherwise."""
+    """Run `ray start` in the foreground. With a `folder`, the node is the head."""
     head, _, port = address.rpartition(":")
     os.environ.update(NODE_ENVIRONMENT)
     flags = ["--block", f"--node-ip-address={local_address(head, int(port))}"]

@@ -1,5 +1,4 @@
-"""Keep secrets out of Ray's runtime environment, which Ray writes to its own logs and shows in its
-dashboard."""
+"""Keep secrets out of Ray's runtime environment, which Ray logs and shows in its dashboard."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +13,7 @@ withheld: dict[str, str] = {}
 
 @contextmanager
 def withholding_secrets(ray_init: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yield the arguments of `ray.init` without secret variables, which are `withheld` within the
-    block."""
+    """Yield the arguments of `ray.init` without secret variables, which are then `withheld`."""
     runtime = ray_init.get("runtime_env")
     # An installer runs before any worker does, and may need a key for its index.
     if not isinstance(runtime, dict) or INSTALLERS & runtime.keys():
@@ -35,8 +33,7 @@ def withholding_secrets(ray_init: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _is_private(name: str, value: Any) -> bool:
-    """Ray reads its own variables before a worker starts, and fills in each `${NAME}` on the
-    worker's node."""
+    # Ray reads its own variables before a worker starts, and fills in each `${NAME}` on its node.
     if not isinstance(value, str) or name.startswith("RAY_") or "${" in value:
         return False
     return is_secret_name(name) or bool(secrets_in_variable(name, value))

@@ -22,8 +22,7 @@ TRAINER_KEYS = "trainer.nnodes or trainer.n_gpus_per_node"
 
 
 class RayResourcePool:
-    """A request for `process_on_nodes[i]` workers on each of several nodes, with one GPU each if
-    `use_gpu`."""
+    """A request for `process_on_nodes[i]` workers on each node, with a GPU each if `use_gpu`."""
 
     def __init__(
         self,
@@ -64,8 +63,7 @@ class RayResourcePool:
             self._held = None
 
     def reserve(self, timeout_s: float, check: Callable[[], None] = lambda: None) -> PlacementGroup:
-        """Return a placement group with one bundle per node, or raise `MissingDevicesError` with
-        the causes.
+        """Return a placement group with a bundle for each node, or raise `MissingDevicesError`.
 
         The bundles are granted all at once, so that two jobs cannot each hold half a cluster.
         """
@@ -106,6 +104,7 @@ class RayResourcePool:
                 f"Devices are missing{waited}. {self._status()} {self._causes()} {fix}"
             )
         except BaseException:
+            # A request that stays would be granted later, and hold devices that nobody uses.
             remove_placement_group(reservation)
             raise
 
@@ -151,15 +150,13 @@ class RayResourcePool:
 
 
 def pool_with_all_gpus(nodes: int, timeout_s: float) -> RayResourcePool:
-    """Wait until `nodes` nodes with GPUs have joined, and return a pool with `gpus_per_node()`
-    workers on each."""
+    """Wait until `nodes` nodes have GPUs, and return a pool of `gpus_per_node()` on each."""
     remove_placement_group(RayResourcePool([1] * nodes).reserve(timeout_s))
     return RayResourcePool([gpus_per_node()] * nodes)
 
 
 def require_possible(pools: list[RayResourcePool]) -> None:
-    """Raise at once if a Ray that no node can join has too few GPUs for all of these pools
-    together."""
+    """Raise at once if a Ray that no node can join has too few GPUs for all of these pools."""
     wanted = sum(pool.world_size for pool in pools if pool.use_gpu)
     if _is_private() and pools[0].world_size <= (found := gpus_per_node()) < wanted:
         raise MissingDevicesError(

@@ -19,6 +19,7 @@ Bar = Callable[[float], None]
 """A function that moves a progress bar to the given fraction of its work."""
 _last_duration_s: dict[str, float] = {}
 _are_hidden = threading.Event()
+# It keeps a logger's thread from printing while the streams are swapped.
 _drawing = threading.RLock()
 
 
@@ -45,8 +46,7 @@ def no_bar(fraction: float) -> None:
 
 @contextmanager
 def bar(name: str, fraction: float = 0, recurs: bool = False) -> Iterator[Bar]:
-    """Show a progress bar below the open ones, starting at `fraction`, and yield the function that
-    moves it.
+    """Show a progress bar below the open ones, from `fraction`, and yield what moves it.
 
     Work that `recurs` is expected to take as long as it did last time, since responses finish too
     unevenly to estimate the time from their count.
@@ -82,8 +82,7 @@ def print_line(line: str) -> None:
 
 
 class _Console(Console):
-    """A console that draws and prints one thread at a time. rich erases the bars and writes in
-    separate steps."""
+    """A console for one thread at a time, since rich erases bars and writes in separate steps."""
 
     def print(self, *objects: Any, **options: Any) -> None:
         # This is the lock that the live display holds while it refreshes, so there is only one
@@ -93,8 +92,7 @@ class _Console(Console):
 
 
 class _TimeLeft(progress.ProgressColumn):
-    """A column with the time left: from the last duration if that is still ahead, or else from the
-    speed."""
+    """A column with the time left: by the last duration until that has passed, then by speed."""
 
     def render(self, task: progress.Task) -> str:
         expected = task.fields["expected_s"] - (task.elapsed or 0)

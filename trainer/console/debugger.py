@@ -9,8 +9,7 @@ from trainer.console.bars import hide_bars
 
 
 def install_breakpoint_hook() -> None:
-    """Make `breakpoint()` hide the progress bars and start pdb, unless PYTHONBREAKPOINT names
-    another debugger."""
+    """Make `breakpoint()` hide the bars and start pdb, unless PYTHONBREAKPOINT names a debugger."""
     debugger = os.environ.get("PYTHONBREAKPOINT", "")
     # `ray job submit` sets it.
     is_inherited = debugger.startswith("ray.") and "RAY_DEBUG" not in os.environ

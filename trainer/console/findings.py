@@ -1,5 +1,4 @@
-"""Report the findings of checks: as log messages and errors in a launch, and as a table in the
-doctor."""
+"""Report what checks have found: as messages and errors in a launch, or as the doctor's table."""
 
 import dataclasses
 import json
@@ -32,8 +31,7 @@ def failures_of(check: str, error: UserError | RunError) -> list[Finding]:
 
 
 def report_findings(findings: Iterable[Finding], shown: tuple[str, ...] = ()) -> None:
-    """Log the warnings and all findings of the `shown` checks, and then raise all failures
-    together."""
+    """Log the warnings and all findings of the `shown` checks, and then raise all failures."""
     failures = []
     for finding in findings:
         if finding.status == "fail":

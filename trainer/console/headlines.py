@@ -1,5 +1,4 @@
-"""The few metrics that tell how a run is going, and their formatting for the terminal and the
-report."""
+"""The few metrics that tell how a run is going, as the terminal and the report show them."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple

@@ -36,8 +36,7 @@ class Callbacks:
         self._names, self._prompts = names, prompts
 
     def after_step(self, number: int, episodes: Batch, meter: Meter) -> Step:
-        """Call each one, add their metrics to the meter, and return the step with what they have
-        asked for."""
+        """Call each one, add their metrics to the meter, and return the step with their wishes."""
         step = Step(number, meter.plain(), lambda: self._records(episodes))
         for name in self._names:
             CALLBACKS[name](step)

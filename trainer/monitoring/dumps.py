@@ -36,14 +36,12 @@ def records(batch: Batch, prompts: PromptSet, **common: Any) -> Iterator[Record]
 
 
 def _descriptions(batch: Batch, prompts: PromptSet) -> Iterator[Record]:
-    """Yield where each episode has come from, what was said in it, and how much of that is trained
-    on."""
+    """Yield where each episode has come from, what was said in it, and how much is trained."""
     tokenizer, trained_tokens = prompts.tokenizer, batch.row_sums(batch.mask)
     examples = {group_id: prompts[prompt.row] for group_id, prompt in batch.prompts.items()}
     decoded: dict[bytes, tuple[str, str]] = {}  # The rows of a group mostly share their context.
-    for row, (group_id, context) in enumerate(
-        zip(batch.groups.tolist(), output_contexts(batch), strict=True)
-    ):
+    rows = zip(batch.groups.tolist(), output_contexts(batch), strict=True)
+    for row, (group_id, context) in enumerate(rows):
         if (key := context.tobytes()) not in decoded:
             opening = opened_tags(tokenizer.backend.decode(context[-PROMPT_END_TOKENS:]))
             decoded[key] = tokenizer.decode([context])[0], opening
@@ -60,11 +58,8 @@ def _descriptions(batch: Batch, prompts: PromptSet) -> Iterator[Record]:
         }
         trace = None if batch.traces is None else batch.traces[row]
         if trace and trace.exchanges:
-            yield (
-                description
-                | last_conversation(trace)
-                | {"exchanges": trace.exchanges, "branches": trace.branches}
-            )
+            history = {"exchanges": trace.exchanges, "branches": trace.branches}
+            yield description | last_conversation(trace) | history
         elif trace and not trace.replies:  # The model has seen nothing.
             yield description | {"input": "", "messages": [], "exchanges": [], "branches": []}
         else:

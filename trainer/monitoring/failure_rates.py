@@ -22,8 +22,7 @@ ADVICE = {
 
 
 class FailureRate:
-    """One kind of failure in the first steps and in the latest, as pairs of failures and
-    episodes."""
+    """One kind of failure in the first and the latest steps, as pairs of failures and episodes."""
 
     def __init__(self, kind: str) -> None:
         self._kind = kind
@@ -32,6 +31,7 @@ class FailureRate:
 
     def warnings(self, meter: Meter) -> Iterator[tuple[str, str]]:
         """Take in a step, and yield the name and the text of each warning that now holds."""
+        # A step joins the first ones only as it leaves the latest, so the two never overlap.
         if len(self._latest) == STEPS_COMPARED and len(self._first) < STEPS_COMPARED:
             self._first.append(self._latest[0])
         metric = f"reward/{self._kind}_failures"

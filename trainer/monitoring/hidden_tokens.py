@@ -1,5 +1,4 @@
-"""Hide secrets in episodes that are saved as tokens, from which anyone with the tokenizer could
-read them."""
+"""Hide secrets in episodes that are saved as tokens, which anyone with the tokenizer can read."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -74,6 +73,8 @@ def _overwrite(token_ids: Array, secret: str, decode: Decode, filler: int) -> No
 
 
 def _first_span(token_ids: Array, secret: str, decode: Decode) -> tuple[int, int]:
+    # The shortest beginning that spells the secret gives the end, and then the same finds the
+    # start.
     end = bisect_left(
         range(len(token_ids)), True, key=lambda end: secret in decode(token_ids[:end])
     )

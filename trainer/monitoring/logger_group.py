@@ -48,12 +48,12 @@ class _FailureGuard:
 
 
 class _LoggerThread(threading.Thread):
-    """A thread that builds one logger, makes the queued calls on it, and closes it when it receives
-    None."""
+    """A thread that builds one logger, makes the queued calls on it, and closes it after None."""
 
     def __init__(
         self, name: str, settings: dict[str, Any], folder: Path, after: threading.Thread | None
     ) -> None:
+        # As a daemon, a logger that hangs cannot keep the process from ending.
         super().__init__(name=name, daemon=True)
         self._after = after
         self._messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
@@ -103,6 +103,7 @@ class LoggerGroup:
             if error:
                 thread.send(methodcaller("mark_failed"))
             thread.send(None)
+        # All are closing by now, so one deadline serves them together.
         deadline = time.monotonic() + self._timeout_s
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
@@ -184,17 +185,13 @@ def _starts_anew(name: str) -> bool:
 
 def _send_metrics(thread: _LoggerThread, step: int, metrics: dict[str, float]) -> None:
     harmless = {_harmless_name(name): value for name, value in metrics.items()}
-    thread.send(
-        methodcaller(
-            "log", step, harmless if thread.name == "console" else with_older_metrics(harmless)
-        )
-    )
+    named = harmless if thread.name == "console" else with_older_metrics(harmless)
+    thread.send(methodcaller("log", step, named))
 
 
 @functools.lru_cache(maxsize=2**14)
 def _harmless_name(name: str) -> str:
-    """Escape the control characters that a data source or a reward field has brought into a
-    metric's name."""
+    """Escape the control characters that a data source or a reward field has put into a name."""
     return one_line(name).replace("\t", "\\t")
 
 

@@ -76,8 +76,7 @@ def register_logger(name: str) -> Callable[[type[Logger]], type[Logger]]:
 
 
 def project_named(service: str, project: str, accepted: str) -> str:
-    """Return the name that a service accepts for the project, and say so if that is not the
-    user's."""
+    """Return the project's name as a service accepts it, and say so if that is not the user's."""
     if accepted != project:
         log.warning(
             "note: %s does not accept the project %r, so it logs to %r.", service, project, accepted
@@ -87,8 +86,7 @@ def project_named(service: str, project: str, accepted: str) -> str:
 
 @register_logger("console")
 class ConsoleLogger(Logger):
-    """A logger that prints a line per step: the headline metrics on a terminal, and all metrics
-    otherwise."""
+    """A logger that prints a line per step: the headlines on a terminal, and else all metrics."""
 
     is_compact = False
     """Whether a person reads the lines even without a terminal, as in a notebook."""
@@ -115,8 +113,7 @@ class ConsoleLogger(Logger):
 
 @register_logger("wandb")
 class WandbLogger(Logger):
-    """A logger for Weights & Biases, which logs offline if it has no API key or cannot reach the
-    server."""
+    """A logger for Weights & Biases, which logs offline without an API key or a server."""
 
     keeps_every_step, run_id_variable = True, "WANDB_RUN_ID"
 
@@ -151,6 +148,7 @@ class WandbLogger(Logger):
         table = self._table(
             list(SAMPLE_COLUMNS), [[sample[name] for name in SAMPLE_COLUMNS] for sample in samples]
         )
+        # The step's metrics follow, and wandb takes nothing more for a step that is committed.
         self._run.log({"val/generations": table}, step=step, commit=False)
 
     def mark_failed(self) -> None:
@@ -170,11 +168,8 @@ def why_wandb_is_offline() -> str | None:
     settings = wandb.setup().settings
     if settings.mode != "online":
         return None
-    if not (
-        settings.api_key
-        or settings.identity_token_file
-        or _in_netrc(urlsplit(settings.base_url).netloc)
-    ):
+    has_key = settings.api_key or settings.identity_token_file
+    if not (has_key or _in_netrc(urlsplit(settings.base_url).netloc)):
         return "wandb has no API key (WANDB_API_KEY or `wandb login`)"
     return (
         None
@@ -192,8 +187,7 @@ def _in_netrc(host: str) -> bool:
 
 @register_logger("tensorboard")
 class TensorboardLogger(Logger):
-    """A logger that writes event files to TENSORBOARD_DIR, or else to `tensorboard/` in the run
-    folder."""
+    """A logger that writes to TENSORBOARD_DIR, or else to `tensorboard/` in the run folder."""
 
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -237,8 +231,7 @@ class TensorboardLogger(Logger):
 
 @register_logger("file")
 class FileLogger(Logger):
-    """A logger that writes JSON Lines to the same path as verl's file logger, unless another run
-    has that."""
+    """A logger that writes JSON Lines where verl's does, unless another run has that file."""
 
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         trainer = settings["trainer"]

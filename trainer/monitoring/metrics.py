@@ -13,8 +13,7 @@ MOST_SOURCES = 64
 
 
 def mean_max_min(name: str, values: Array) -> Metrics:
-    """Return the mean, maximum and minimum of `values` as metrics under `name`, or nothing if there
-    are no values."""
+    """Return the mean, maximum and minimum of `values` under `name`, or nothing if it is empty."""
     if not len(values):
         return {}
     return {
@@ -29,7 +28,8 @@ def episode_metrics(episodes: Batch, max_prompt_length: int) -> Metrics:
     lengths = episodes.response_lengths
     prompt_lengths = _first_context_lengths(episodes)
     answered, truncated = lengths > 0, episodes.finish == Finish.LENGTH
-    metrics = {
+    fields = {name: as_numbers(column) for name, column in episodes.extras.items()}
+    return {
         **mean_max_min("critic/score", episodes.scores[~np.isnan(episodes.scores)]),
         **mean_max_min("prompt_length", prompt_lengths),
         "prompt_length/clip_ratio": np.mean(episodes.prompt_lengths >= max_prompt_length),
@@ -41,10 +41,8 @@ def episode_metrics(episodes: Batch, max_prompt_length: int) -> Metrics:
         "response/aborted_ratio": 1 - answered.mean(),
         **mean_max_min("num_turns", np.full(len(episodes), TURNS)),
         **_solve_counts(episodes),
+        **_means("reward", fields),
     }
-    return metrics | _means(
-        "reward", {name: as_numbers(column) for name, column in episodes.extras.items()}
-    )
 
 
 def _first_context_lengths(episodes: Batch) -> Array:

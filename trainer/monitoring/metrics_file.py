@@ -11,8 +11,7 @@ from trainer.storage.run_folder import step_of
 
 
 class MetricsFile:
-    """A writer that keeps the steps which it cannot write, as on a full disk, and writes them as
-    soon as it can."""
+    """A writer that keeps the steps which it cannot write, as on a full disk, until it can."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -49,6 +48,7 @@ def append_line(file: Path, step: int, metrics: dict[str, float]) -> None:
     """
     data = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
     line = json.dumps({"step": step, "data": data}).encode() + b"\n"
+    # Without a buffer, closing the file cannot write what a failure has just cut off.
     with file.open("ab+", buffering=0) as lines:
         size = os.fstat(lines.fileno()).st_size
         # A crash has cut the last line short.

@@ -41,16 +41,14 @@ class MlflowLogger(Logger):
         )
 
     def _own_run(self, settings: dict[str, Any]) -> str:
-        """Return the id of the MLflow run that is tagged with this run's, which is created if there
-        is none."""
+        """Return the id of the MLflow run that is tagged with this run's, or of a new one."""
         trainer, run_id = settings["trainer"], settings["run_id"]
         experiment = self._experiment(trainer["project_name"])
         if earlier := self._client.search_runs([experiment], f"tags.`{RUN_ID_TAG}` = '{run_id}'"):
             return earlier[0].info.run_id
         name = trainer["experiment_name"][:250]
-        return self._client.create_run(
-            experiment, tags={RUN_ID_TAG: run_id}, run_name=name
-        ).info.run_id
+        run = self._client.create_run(experiment, tags={RUN_ID_TAG: run_id}, run_name=name)
+        return run.info.run_id
 
     def _experiment(self, project: str) -> str:
         """Return the id of the project's experiment.
@@ -116,9 +114,8 @@ class SwanlabLogger(Logger):
         import swanlab
 
         trainer, self._text, self._state = settings["trainer"], swanlab.Text, "success"
-        mode = os.environ.get("SWANLAB_MODE") or (
-            "online" if swanlab.Settings().api_key else "offline"
-        )
+        named = os.environ.get("SWANLAB_MODE")
+        mode = named or ("online" if swanlab.Settings().api_key else "offline")
         if mode == "offline" and "SWANLAB_MODE" not in os.environ:
             log.warning(
                 "swanlab has no API key, so it logs offline, under %s. `swanlab sync` uploads "
@@ -195,8 +192,7 @@ class TrackioLogger(Logger):
 
 
 def _trackio_project(name: str) -> str:
-    """Return a name that fits a file's, without the beginnings and endings that Trackio keeps for
-    its own files."""
+    """Return a name that fits a file's, and is none of those that Trackio keeps for itself."""
     from trackio.sqlite_storage import SQLiteStorage
 
     accepted = name.encode(errors="replace")[:200].decode(errors="ignore")

@@ -1,5 +1,4 @@
-"""Describe an episode as the model saw it: as text, as messages, and as an agent's requests and
-replies."""
+"""Describe an episode as the model saw it: as text, as messages, and as requests and replies."""
 
 import json
 from collections.abc import Iterator
@@ -38,8 +37,7 @@ def output_contexts(batch: Batch) -> Iterator[Array]:
 
 
 def opens_with_prompt(batch: Batch) -> list[bool]:
-    """Return for each row whether the first reply answers the row's own prompt, and nothing
-    more."""
+    """Return for each row whether its first reply answers its own prompt and nothing more."""
     rows = zip(batch.branches(), batch.split(batch.sampled), strict=True)
     return [bool(first.sees_prompt and sampled[:1].all()) for [first, *_], sampled in rows]
 
@@ -51,16 +49,14 @@ def single_turn(prompt: list[Message], text: str, opening: str) -> dict[str, Any
 
 
 def last_conversation(trace: Trace) -> dict[str, Any]:
-    """Return the `messages` and `tools` of an agent's last request with its reply, in SFT's
-    format."""
+    """Return the `messages` and `tools` of an agent's last request and reply, in SFT's format."""
     asked, tools = request_of(trace.exchanges, len(trace.exchanges) - 1)
     written = {_identity(exchange["reply"]) for exchange in trace.exchanges}
     messages = [
         message if _identity(message) in written else _untrained(message) for message in asked
     ]
-    return {"messages": [*messages, trace.exchanges[-1]["reply"]]} | (
-        {"tools": tools} if tools else {}
-    )
+    messages.append(trace.exchanges[-1]["reply"])
+    return {"messages": messages, "tools": tools} if tools else {"messages": messages}
 
 
 def _identity(message: Message) -> str:

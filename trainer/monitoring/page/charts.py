@@ -37,16 +37,14 @@ def colours(runs: Runs) -> dict[str, str]:
 
 def curves(runs: Runs) -> list[Chart]:
     """Return a line chart for validation and for each headline metric that any run has logged."""
-    charts = [_headline(headline, runs) for headline in (REWARD, LOSS)]
-    charts += [
+    charts = [
+        *(_headline(headline, runs) for headline in (REWARD, LOSS)),
         _several("validation", runs, History.validation),
         *(_headline(headline, runs) for headline in (LENGTH, ENTROPY, KL, GAP, GRADIENT)),
-    ]
-    charts += [
         _several("reward parts", runs, _reward_parts),
-        _several("reward by source", runs, _source_scores),
+        _several("reward by source", runs, lambda run: _matching(run, r"source/(.+)/score/mean")),
+        _several("without signal", runs, _shares_without_signal),
     ]
-    charts.append(_several("without signal", runs, _shares_without_signal))
     return [chart for chart in charts if chart["data"]]
 
 
@@ -83,12 +81,10 @@ def breakdowns(runs: Runs) -> list[Chart]:
 
 def _headline(headline: Headline, runs: Runs) -> Chart:
     chosen = {
-        name: metric for name, run in runs.items() if (metric := headline.metric_among(run.metrics))
-    }
-    chosen = {
         name: metric
-        for name, metric in chosen.items()
-        if not _is_zero_by_construction(metric, runs[name])
+        for name, run in runs.items()
+        if (metric := headline.metric_among(run.metrics))
+        and not _is_zero_by_construction(metric, run)
     }
     data = [
         _line(runs[name].metrics[metric], name, colours(runs)[name])
@@ -98,8 +94,7 @@ def _headline(headline: Headline, runs: Runs) -> Chart:
 
 
 def _is_zero_by_construction(metric: str, run: History) -> bool:
-    """Return whether the metric is the KL to the policy before the step, in a run that updates once
-    in a step."""
+    """Return whether it is the KL to the step's old policy, in a run with one update a step."""
     if metric != "actor/ppo_kl":
         return False
     settings = run.settings
@@ -107,9 +102,8 @@ def _is_zero_by_construction(metric: str, run: History) -> bool:
     updates_once = (
         settings[f"{ACTOR}.ppo_epochs"] == 1 and settings["data.train_batch_size"] <= prompts
     )
-    return (updates_once and not settings["algorithm.rollout_correction.bypass_mode"]) or not any(
-        run.metrics[metric].values()
-    )
+    is_own_baseline = updates_once and not settings["algorithm.rollout_correction.bypass_mode"]
+    return is_own_baseline or not any(run.metrics[metric].values())
 
 
 def _reward_parts(run: History) -> dict[str, Series]:
@@ -122,13 +116,8 @@ def _reward_parts(run: History) -> dict[str, Series]:
     }
 
 
-def _source_scores(run: History) -> dict[str, Series]:
-    return _matching(run, r"source/(.+)/score/mean")
-
-
 def _shares_without_signal(run: History) -> dict[str, Series]:
-    """Return the share of each source's groups whose responses all scored the same, or else that of
-    all rows."""
+    """Return the share of each source's groups that all scored the same, or else of all rows."""
     by_source = _matching(run, r"source/(.+)/no_signal_ratio")
     shares = by_source or {"all rows": run.metrics.get("actor/skipped_rows_ratio", {})}
     return shares if any(any(series.values()) for series in shares.values()) else {}
@@ -170,13 +159,9 @@ def _curve(title: str, note: str, data: list[dict[str, Any]], has_legend: bool) 
         "xaxis": {"title": {"text": "step", "standoff": 4}},
         "showlegend": has_legend,
         "hovermode": "x unified",
+        "legend": {"orientation": "h", "y": -0.3},
     }
-    return {
-        "title": title,
-        "note": note,
-        "data": data,
-        "layout": layout | {"legend": {"orientation": "h", "y": -0.3}},
-    }
+    return {"title": title, "note": note, "data": data, "layout": layout}
 
 
 def _line(
@@ -195,8 +180,7 @@ def _line(
 
 
 def _extremes(series: Series, buckets: int) -> Iterator[int]:
-    """Yield the first, lowest, highest and last step of each bucket of steps, so that no spike is
-    lost."""
+    """Yield the first, lowest, highest and last step of each bucket, so that no spike is lost."""
     steps = sorted(series)
     size = max(1, len(steps) // buckets)
     for start in range(0, len(steps), size):
