@@ -6,7 +6,6 @@ import os
 import random
 import socket
 import tempfile
-import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -27,7 +26,6 @@ from single_controller.base.worker import Worker
 from tandem_internal.machine import environment_with, usable_cores
 
 LOOPBACK = "127.0.0.1"
-POLL_S = 0.25
 
 
 class LocalWorkerGroup(WorkerGroup):
@@ -82,12 +80,12 @@ class LocalWorkerGroup(WorkerGroup):
         with self._cleanup:
             self.before_shutdown()
             worker.close()
-        # Models are held in reference cycles, and the next worker needs their memory.
+        # After a failed allocation, the next worker needs this one's memory at once.
         gc.collect()
 
     def _call(self, method: str, registration: Registration, /, *args: Any, **kwargs: Any) -> Any:
         [(args, kwargs)] = arguments_by_rank(registration, 1, args, kwargs)
-        with self._showing_progress(), _keeping_random_state():
+        with _keeping_random_state():
             result = self._run(method, args, kwargs)
         return result if registration.execute is Execute.RANK_ZERO else [result]
 
@@ -95,6 +93,7 @@ class LocalWorkerGroup(WorkerGroup):
         if self.worker is None:
             raise RuntimeError(f"Cannot call {method}: this worker group has been stopped.")
         self.worker.units_done = 0
+        self.worker.on_progress = self.on_progress
         try:
             return getattr(self.worker, method)(*args, **kwargs)
         except Exception as error:
@@ -107,25 +106,6 @@ class LocalWorkerGroup(WorkerGroup):
         # Only outside the handler are the traceback's frames gone, with the tensors that they hold.
         self.shutdown()
         raise WorkerError(f"The worker failed in {method}: {report}", 0, method, Fault.MEMORY)
-
-    @contextmanager
-    def _showing_progress(self) -> Iterator[None]:
-        """Relay progress on another thread, while the main thread is busy with the call."""
-        has_ended = threading.Event()
-
-        def watch() -> None:
-            while not has_ended.wait(POLL_S):
-                if (on_progress := self.on_progress) and (worker := self.worker):
-                    on_progress(worker.units_done)
-
-        watcher = threading.Thread(target=watch, daemon=True)
-        watcher.start()
-        try:
-            yield
-        finally:
-            has_ended.set()
-            # The caller may close its bar next, so no report must follow.
-            watcher.join()
 
 
 @dataclass(frozen=True, eq=False)

@@ -241,11 +241,9 @@ def _binary(operation: str, is_reflected: bool = False) -> Callable[[Remote, Any
 
     def apply(self: Remote, other: Any) -> Any:
         peer, step = self._remote_peer, -1 if is_reflected else 1
-        if type(other) is Remote and not (self._remote_base or other._remote_base):
-            return peer.request(operation, *(self, other)[::step])
         if self._remote_base:
             return OPERATIONS[operation](*(_plain_copy(self), other)[::step])
-        if not peer.is_tests:
+        if not peer.is_tests or (type(other) is Remote and not other._remote_base):
             return peer.request(operation, *(self, other)[::step])
         if operation in (*COMPARISONS, "sub", "xor"):
             return NotImplemented

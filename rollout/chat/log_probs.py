@@ -37,12 +37,7 @@ def _bytes_of(tokenizer: Tokenizer, token: int) -> bytes:
     name = tokenizer.backend.convert_ids_to_tokens(token)
     if single := SINGLE_BYTE.fullmatch(name):
         return bytes.fromhex(single[1])
-    alphabet = _byte_level_alphabet()
-    return bytes(map(alphabet.__getitem__, name)) if {*name} <= alphabet.keys() else text.encode()
-
-
-@functools.cache
-def _byte_level_alphabet() -> dict[str, int]:
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    return {character: byte for byte, character in bytes_to_unicode().items()}
+    alphabet = {character: byte for byte, character in bytes_to_unicode().items()}
+    return bytes(map(alphabet.__getitem__, name)) if {*name} <= alphabet.keys() else text.encode()

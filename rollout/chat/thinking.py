@@ -55,11 +55,10 @@ def _split_channels(text: str, is_whole: bool) -> tuple[str, str]:
     last_tag = END_OF_CHANNEL.match(text, max(text.rfind("<"), 0), partial=True)
     if not is_whole and last_tag and last_tag.partial:
         text = text[: last_tag.start()]
-    thoughts, answer = [], ""
+    thoughts = []
     for name, content in CHANNEL.findall(text):
         if name == "final":
-            answer = content
-            break
+            return "\n".join(thoughts).strip(), content.strip()
         if name == "analysis":
             thoughts.append(content)
-    return "\n".join(thoughts).strip(), answer.strip()
+    return "\n".join(thoughts).strip(), ""

@@ -89,30 +89,12 @@ def _deepseek(name: str) -> str:
     return f"<\uff5ctool\u2581{name}\uff5c>".replace(" ", "\u2581")
 
 
-_QWEN3_CODER = _function_tags("tool_call")
-_GLM = CallFormat(
-    "<tool_call>",
-    rf"\s*{NAME}\s*(?=<arg_key>|</tool_call>)",
-    "</tool_call>",
-    "<tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>",
-    _tags(r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"),
-)
 _GPT_OSS = CallFormat(
     # The recipient is named in a message's header. Thinking may mention it too.
     r"to=functions\.(?=(?:(?!<\|end\|>)[^\n])*?<\|message\|>)",
     rf"{NAME}.*?<\|message\|>",
     r"<\|call\|>|<\|end\|>|\Z",
     '<|channel|>commentary to=functions.f<|message|>{"x": 1}<|call|>',
-)
-_GEMMA4 = CallFormat(
-    r"<\|tool_call>",
-    rf"call:{NAME}",
-    r"<tool_call\|>",
-    '<|tool_call>call:f{x:1,y:<|"|>text<|"|>}<tool_call|>',
-    {
-        "content": "json",
-        "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
-    },
 )
 _LLAMA3 = CallFormat(
     r'\A\s*(?:<\|python_tag\|>\s*|(?=\{\s*"(?:name|type)"))',
@@ -141,30 +123,43 @@ _MISTRAL_NEMO = CallFormat(
         "transform": {"name": "{name}", "arguments": "{arguments}"},
     },
 )
-_DEEPSEEK_V3 = CallFormat(
-    _deepseek("call begin"),
-    rf"(?:function{_deepseek('sep')})?{NAME}(?:{_deepseek('sep')}|\s*```json)",
-    rf"(?:```)?{_deepseek('call end')}",
-    f'{_deepseek("call begin")}f{_deepseek("sep")}{{"x": 1}}{_deepseek("call end")}',
-)
-_KIMI = CallFormat(
-    r"<\|tool_call_begin\|>",
-    r"\s*functions\.(?P<name>[\w.-]+):\d+\s*<\|tool_call_argument_begin\|>",
-    r"<\|tool_call_end\|>",
-    '<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{"x": 1}<|tool_call_end|>',
-)
 # Each parser has verl's name if there is one, and then vLLM's.
 _PARSERS: dict[tuple[str, ...], Parser] = {
-    ("qwen3_coder", "qwen3_xml"): _QWEN3_CODER,
-    ("glm", "glm45", "glm47"): _GLM,
+    ("qwen3_coder", "qwen3_xml"): _function_tags("tool_call"),
+    ("glm", "glm45", "glm47"): CallFormat(
+        "<tool_call>",
+        rf"\s*{NAME}\s*(?=<arg_key>|</tool_call>)",
+        "</tool_call>",
+        "<tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>",
+        _tags(r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"),
+    ),
     ("gpt-oss", "openai"): _GPT_OSS,
-    ("gemma4",): _GEMMA4,
+    ("gemma4",): CallFormat(
+        r"<\|tool_call>",
+        rf"call:{NAME}",
+        r"<tool_call\|>",
+        '<|tool_call>call:f{x:1,y:<|"|>text<|"|>}<tool_call|>',
+        {
+            "content": "json",
+            "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+        },
+    ),
     ("llama3_json",): _LLAMA3,
     ("mistral",): lambda text: _MISTRAL(text) + _MISTRAL_NEMO(text),
     ("seed", "seed_oss"): _function_tags("seed:tool_call"),
     ("minimax", "minimax_m2"): _invoke_tags(),
-    ("kimi", "kimi_k2"): _KIMI,
-    ("deepseek_v3", "deepseek_v31"): _DEEPSEEK_V3,
+    ("kimi", "kimi_k2"): CallFormat(
+        r"<\|tool_call_begin\|>",
+        r"\s*functions\.(?P<name>[\w.-]+):\d+\s*<\|tool_call_argument_begin\|>",
+        r"<\|tool_call_end\|>",
+        '<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{"x": 1}<|tool_call_end|>',
+    ),
+    ("deepseek_v3", "deepseek_v31"): CallFormat(
+        _deepseek("call begin"),
+        rf"(?:function{_deepseek('sep')})?{NAME}(?:{_deepseek('sep')}|\s*```json)",
+        rf"(?:```)?{_deepseek('call end')}",
+        f'{_deepseek("call begin")}f{_deepseek("sep")}{{"x": 1}}{_deepseek("call end")}',
+    ),
     ("deepseek_v4",): _invoke_tags("\uff5cDSML\uff5c"),
 }
 _CALL_STARTS = [one.start for one in (_GPT_OSS, _LLAMA3, _invoke_tags())]

@@ -160,7 +160,7 @@ class ResumableRequests:
         self._before_engine.pop(request_id, None)
         self._streamed.pop(request_id, None)
         if self._stop_texts:
-            self._stop_texts.forget(request_id)
+            self._stop_texts.watched.pop(request_id, None)
         return self.so_far.pop(request_id)
 
 

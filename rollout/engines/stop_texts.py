@@ -41,9 +41,6 @@ class StopTexts:
             last_characters.add(PART_OF_A_CHARACTER)
         self.watched[request_id] = _Watch(texts, last_characters, window, earlier[-window:])
 
-    def forget(self, request_id: int) -> None:
-        self.watched.pop(request_id, None)
-
     def completed(self, sampled: dict[int, list[int]]) -> list[int]:
         """Return the ids of the requests that must stop, given all tokens that each has."""
         stopped = []

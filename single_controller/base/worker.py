@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -61,11 +62,15 @@ class Worker:
     """A count that rises for as long as the worker is not hung."""
     units_done = 0
     """The units of work that the current call has done, for the driver's progress bar."""
+    on_progress: Callable[[int], None] | None = None
+    """In the driver's own process, it is told of `units_done`. On Ray, heartbeats carry that."""
 
     def note_progress(self, units: int = 0) -> None:
         """Report progress. A long call must do so now and then, or it is taken for a hang."""
         self.progress += 1
         self.units_done += units
+        if self.on_progress:
+            self.on_progress(self.units_done)
 
     @property
     def rank(self) -> int:

@@ -159,8 +159,7 @@ def _local_gpu_index() -> int:
 
     Ray shows it only its own, unless told to show all.
     """
-    granted = ray.get_runtime_context().get_accelerator_ids().get("GPU")
-    if not granted:
+    if not (granted := ray.get_runtime_context().get_accelerator_ids().get("GPU")):
         return 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return (

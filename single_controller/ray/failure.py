@@ -29,15 +29,6 @@ Failure: TypeAlias = RemoteException | ray.exceptions.RayError
 """An exception of the worker's code, or Ray's report that the worker has died."""
 
 
-def first_failed_rank(failures: dict[int, Failure]) -> int:
-    """Return the rank that failed first.
-
-    A death counts as earliest, since it makes its peers raise too.
-    """
-
-    return min(failures, key=lambda rank: getattr(failures[rank], "time", 0))
-
-
 def failure_error(
     failure: Failure, rank: int, phase: str, location: Location, log_file: Path | None, stack: str
 ) -> Exception:
@@ -52,7 +43,8 @@ def failure_error(
         fault = Fault.MEMORY if failure.is_out_of_memory else fault
         message = f"failed in {phase}: {failure.cause}\n{failure.trace.rstrip()}"
     else:
-        fault = Fault.PROCESS if _node_is_alive(location) else Fault.NODE
+        is_alive = any(node["Alive"] for node in ray.nodes() if node["NodeID"] == location.node_id)
+        fault = Fault.PROCESS if is_alive else Fault.NODE
         cause = _cause_of_death(failure, fault, _process_output(log_file, location.pid))
         message = f"died in {phase}: {cause}"
         if stack and "Python stack" not in cause:
@@ -93,10 +85,6 @@ def stall_error(
 
 def _describe_rank(rank: int, location: Location) -> str:
     return f"rank {rank} on {location.hostname} (pid {location.pid})"
-
-
-def _node_is_alive(location: Location) -> bool:
-    return any(node["Alive"] for node in ray.nodes() if node["NodeID"] == location.node_id)
 
 
 def _process_output(log_file: Path | None, pid: int) -> str:

@@ -26,7 +26,7 @@ from single_controller.base.errors import WAIT_KEY, WorkerError
 from single_controller.base.group import Location, Timeout, WorkerGroup
 from single_controller.ray.actor import RemoteException, WorkerActor
 from single_controller.ray.cluster import has_lost_own_gcs, require_own_gcs
-from single_controller.ray.failure import Failure, failure_error, first_failed_rank, stall_error
+from single_controller.ray.failure import Failure, failure_error, stall_error
 from single_controller.ray.heartbeat import HeartbeatMonitor
 from single_controller.ray.private_variables import withheld
 from single_controller.ray.resource_pool import RayResourcePool
@@ -230,10 +230,8 @@ class RayWorkerGroup(WorkerGroup):
     ) -> list[Any]:
         # As bytes, it is unpickled inside `run`, which can report an import that fails.
         pickled = ray.cloudpickle.dumps(function)
-        calls = {
-            rank: actor.run.remote(pickled, is_factory) for rank, actor in enumerate(self._actors)
-        }
-        return self._collect(phase, calls)
+        calls = [actor.run.remote(pickled, is_factory) for actor in self._actors]
+        return self._collect(phase, dict(enumerate(calls)))
 
     def _call(self, method: str, registration: Registration, /, *args: Any, **kwargs: Any) -> Any:
         call = self._start_call(
@@ -297,7 +295,8 @@ class RayWorkerGroup(WorkerGroup):
                 failures[pending[call]] = outcome
         # If Ray itself has died, that is the cause, and reading a heartbeat would block.
         require_own_gcs()
-        rank = first_failed_rank(failures)
+        # A death has no time. It counts as the earliest, since it makes its peers raise too.
+        rank = min(failures, key=lambda rank: getattr(failures[rank], "time", 0))
         # `_kill` deletes the heartbeats.
         heartbeat = self._monitor.read()[rank]
         # No death was seen, so the workers can still finish what `before_shutdown` waits for.
@@ -315,11 +314,8 @@ class RayWorkerGroup(WorkerGroup):
 def rank_order(locations: list[Location], driver_node: str) -> list[int]:
     """Return the indices of `locations` in rank order: by node, the driver's first, and by GPU."""
 
-    def sort_key(index: int) -> tuple[bool, str, str, int]:
-        location = locations[index]
-        return location.node_id != driver_node, location.address, location.node_id, location.gpu
-
-    return sorted(range(len(locations)), key=sort_key)
+    keys = [(one.node_id != driver_node, one.address, one.node_id, one.gpu) for one in locations]
+    return sorted(range(len(locations)), key=keys.__getitem__)
 
 
 def _outcome(call: Any) -> Any | RemoteException:

@@ -32,12 +32,10 @@ class MetricsFile:
             step: metrics for step, metrics in self._unwritten.items() if step <= last
         }
         if self.path.is_file():
-            kept_bytes = offset = 0
-            for line in self.path.read_bytes().splitlines(keepends=True):
-                offset += len(line)
-                if step_of(line.decode(errors="replace")) <= last:
-                    kept_bytes = offset
-            os.truncate(self.path, kept_bytes)
+            lines = self.path.read_bytes().splitlines(keepends=True)
+            while lines and step_of(lines[-1].decode(errors="replace")) > last:
+                lines.pop()
+            os.truncate(self.path, sum(map(len, lines)))
         self.flush()
 
 

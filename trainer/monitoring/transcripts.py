@@ -8,11 +8,10 @@ import numpy as np
 
 from rollout.batch import Array, Batch
 from rollout.chat.exchanges import request_of
-from rollout.chat.request import text_of
+from rollout.chat.request import Message, text_of
 from rollout.chat.trace import Trace
 from rollout.replies import as_message
 
-Message = dict[str, Any]
 Part = dict[str, str]
 """A piece of an episode in the report, with its `kind` (model, environment or note), its `text` and
 a `label`."""
