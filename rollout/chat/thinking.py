@@ -55,7 +55,7 @@ def _split_channels(text: str, is_whole: bool) -> tuple[str, str]:
     last_tag = END_OF_CHANNEL.match(text, max(text.rfind("<"), 0), partial=True)
     if not is_whole and last_tag and last_tag.partial:
         text = text[: last_tag.start()]
-    thoughts = []
+    thoughts: list[str] = []
     for name, content in CHANNEL.findall(text):
         if name == "final":
             return "\n".join(thoughts).strip(), content.strip()

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,9 @@ from config.secrets import KnownSecrets
 from rollout.batch import Batch
 from rollout.replies import PROMPT_END_TOKENS, opened_tags
 from tandem_internal.json_values import to_json_value
-from tandem_internal.paths import temporary_path
 from trainer.data.prompts import PromptSet
 from trainer.monitoring.transcripts import last_conversation, output_contexts, single_turn
+from trainer.storage.atomic import replacing
 
 Record = dict[str, Any]
 
@@ -74,12 +73,10 @@ def dump(rows: Iterable[Record], folder: str, step: int) -> None:
     """
     file = Path(folder).expanduser() / f"{step}.jsonl"
     try:
-        write_lines(rows, temporary_path(file), "w")
-        temporary_path(file).replace(file)
+        with replacing(file) as partial:
+            write_lines(rows, partial, "w")
     except OSError as error:
         log.warning("%s cannot be written (%s). Training goes on.", file, error.strerror)
-        with suppress(OSError):
-            temporary_path(file).unlink()
 
 
 def write_lines(rows: Iterable[Record], file: Path, mode: str) -> None:

@@ -101,9 +101,8 @@ class History:
             phase: sum(self.total(f"timing_s/{name}") for name in names)
             for phase, names in (PHASES | BETWEEN_STEPS).items()
         }
-        return seconds | {
-            "other": max(0, self.total("timing_s/step") - sum(seconds[phase] for phase in PHASES))
-        }
+        other = self.total("timing_s/step") - sum(seconds[phase] for phase in PHASES)
+        return seconds | {"other": max(0, other)}
 
     def samples(self) -> list[dict[str, Any]]:
         """Return the stored sample responses of each step that has some, the oldest first."""
@@ -123,8 +122,7 @@ class History:
         return []
 
     def sources_without_signal(self) -> Iterator[str]:
-        """Yield a sentence for each data source from which the run has learnt nothing in its latest
-        steps."""
+        """Yield a sentence for each data source that has taught nothing in the latest steps."""
         for name in self.metrics:
             if match := re.fullmatch(r"source/(.+)/no_signal_ratio", name, re.DOTALL):
                 series = self.own(name)
@@ -179,12 +177,9 @@ def summary(history: History, model: Path) -> Iterator[str]:
         yield f"Validation, {one_line(label)}: {' -> '.join(ends)}"
     seconds = history.seconds_by_phase()
     if total := sum(seconds.values()):
-        fractions = {
-            phase: seconds[phase] / total
-            for phase in sorted(seconds, key=lambda phase: -seconds[phase])
-        }
+        longest_first = sorted(seconds.items(), key=lambda item: -item[1])
         parts = (
-            f"{phase} {fraction:.0%}" for phase, fraction in fractions.items() if fraction >= 0.005
+            f"{phase} {own / total:.0%}" for phase, own in longest_first if own / total >= 0.005
         )
         since = f" since the fork at step {history.forked_at}" if history.forked_at else ""
         yield (

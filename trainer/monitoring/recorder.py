@@ -74,8 +74,7 @@ class Recorder:
                 keep_samples(self._folder, step, groups)
 
     def keep_never_solved(self, budget: BudgetState | None) -> None:
-        """List the rows that have had the most responses without a score above 0, for the
-        report."""
+        """List, for the report, the rows with the most responses and no score above 0."""
         if not budget:
             return
         entries, secrets = [], KnownSecrets()
@@ -88,14 +87,10 @@ class Recorder:
                 "row": row,
                 "responses": int(budget.rows["unsolved"][row]),
                 "data_source": secrets.hide(example.data_source),
+                "prompt": question[-LISTED_CHARACTERS:],
+                "ground_truth": answer[:LISTED_CHARACTERS],
             }
-            entries.append(
-                entry
-                | {
-                    "prompt": question[-LISTED_CHARACTERS:],
-                    "ground_truth": answer[:LISTED_CHARACTERS],
-                }
-            )
+            entries.append(entry)
         with self._writing("The prompts that were never solved"):
             write_atomically(
                 self._folder.path / NEVER_SOLVED,

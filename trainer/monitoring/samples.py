@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from config.secrets import KnownSecrets
-from rollout.batch import Array, Batch, Finish
+from rollout.batch import Batch, Finish
 from rollout.groups import Groups
 from tandem_internal.json_values import to_json_value
 from trainer.data.prompts import PromptSet
@@ -58,9 +58,7 @@ def sampled_groups(
         group, prompt = episodes.take(episodes.groups == group_id), episodes.prompts[group_id]
         advantages = _mean_advantages(trained.take(trained.groups == group_id)) if trained else {}
         best_first = np.argsort(-group.scores, kind="stable")
-        shown = best_first[
-            np.linspace(0, len(group) - 1, min(len(group), RESPONSES)).round().astype(int)
-        ]
+        places = np.linspace(0, len(group) - 1, min(len(group), RESPONSES)).round().astype(int)
         # Secrets are hidden before a text is shortened, which could leave half of one.
         example, [text] = prompts[prompt.row], prompts.tokenizer.decode([prompt.token_ids])
         groups.append(
@@ -74,7 +72,7 @@ def sampled_groups(
                 "size": len(group),
                 "responses": [
                     _response(group.take([row]), advantages.get(group.ids[row]), secrets)
-                    for row in shown
+                    for row in best_first[places]
                 ],
             }
         )
@@ -82,8 +80,7 @@ def sampled_groups(
 
 
 def _notable_groups(episodes: Batch, count: int) -> list[int]:
-    """Return the group ids to show: first those where reward hacking would appear, and then
-    arbitrary others.
+    """Return the group ids to show: first where reward hacking would appear, and then others.
 
     Reward hacking appears in the best response, or in the one that is furthest above the mean of
     its group.
@@ -91,10 +88,8 @@ def _notable_groups(episodes: Batch, count: int) -> list[int]:
     scores = np.nan_to_num(episodes.scores, nan=-np.inf)
     finite_scores = np.where(np.isfinite(scores), scores, 0)
     lead = np.where(np.isfinite(scores), Groups(episodes).centred(finite_scores), -np.inf)
-    group_ids: Array = episodes.groups
-    return list(
-        dict.fromkeys([*group_ids[[scores.argmax(), lead.argmax()]].tolist(), *episodes.prompts])
-    )[:count]
+    suspects = episodes.groups[[scores.argmax(), lead.argmax()]].tolist()
+    return list(dict.fromkeys([*suspects, *episodes.prompts]))[:count]
 
 
 def _mean_advantages(rows: Batch) -> dict[int, float]:
@@ -136,13 +131,13 @@ def _response(row: Batch, advantage: float | None, secrets: KnownSecrets) -> dic
 
 
 def _within_limits(parts: list[Part], secrets: KnownSecrets) -> list[Part]:
-    """Leave out the middle of a long episode, and shorten its longest parts until all of them
-    fit."""
+    """Leave out the middle of a long episode, and shorten its longest parts until all fit."""
     if len(parts) > PARTS:
         note = {"kind": "note", "label": "", "text": f"{len(parts) - PARTS} parts are left out."}
         parts = [*parts[: PARTS // 2], note, *parts[-PARTS // 2 :]]
     parts = secrets.hide(parts)
     left, limit = LONGEST_EPISODE, 0
+    # Short parts stay whole, and the others share what those leave.
     for done, length in enumerate(sorted(len(part["text"]) for part in parts)):
         limit = left // (len(parts) - done)
         if length > limit:
