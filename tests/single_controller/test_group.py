@@ -127,17 +127,20 @@ def test_a_death_is_noticed_after_that_rank_has_answered():
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"),
+    ("slow_steps", "fault", "cause"),
     [
-        (lambda: time.sleep(10_000), "lags"),
-        (lambda: os.kill(os.getpid(), signal.SIGSTOP), "gives no sign of life"),
+        (10, lambda: time.sleep(10_000), "lags"),
+        (2, lambda: os.kill(os.getpid(), signal.SIGSTOP), "gives no sign of life"),
     ],
+    ids=["hung", "frozen"],
 )
-def test_a_call_without_progress_shows_all_stacks_and_names_the_rank_that_lags(fault, cause):
+def test_a_call_without_progress_shows_all_stacks_and_names_the_rank_that_lags(
+    slow_steps, fault, cause
+):
     def hang_before_a_collective(worker):
         import torch.distributed as dist
 
-        for _ in range(10):  # Slow, but advancing.
+        for _ in range(slow_steps):  # Ten outlast the timeout, but they advance.
             time.sleep(0.5)
             worker.note_progress()
         if worker.rank == 1:

@@ -27,6 +27,7 @@ if COMPAT.is_dir():
             (COMPAT / "keys.tsv").read_text().splitlines(), delimiter="\t", quoting=csv.QUOTE_NONE
         )
     )
+BATCHES = 12
 BY_NAME = r"which Tandem does not offer|Tandem does not offer \w+\."
 SWITCHED_ON = "|".join(
     [
@@ -55,9 +56,21 @@ def test_a_command_passes_or_is_refused_by_the_name_of_a_feature(launch):
         assert all("\n" not in note for note in setting_notes(job_of(*arguments)))
 
 
-@pytest.mark.parametrize("key", KEYS, ids=lambda key: key["key"])
-def test_every_key_is_known(key):
-    written = written_keys([*REQUIRED, f"{key['key']}={key['example']}"], None, "ppo_trainer")
-    for entry in key["entry"].split("+"):
-        _, problems = interpret(written, supervised=entry == "sft")
-        assert [problem for problem in problems if not re.search(BY_NAME, problem)] == []
+def keys_in_batches():
+    """Yield an entry and some of its overrides, since each reading of a config takes a while."""
+    for entry in ("ppo", "sft"):
+        overrides = [f"{key['key']}={key['example']}" for key in KEYS if entry in key["entry"]]
+        # These would let an unknown key beside them pass.
+        alone = [one for one in overrides if "${" in one or "custom_cls" in one]
+        batches = [[one] for one in alone]
+        others = sorted({*overrides} - {*alone})
+        batches += [others[start::BATCHES] for start in range(min(BATCHES, len(others)))]
+        for batch in batches:
+            yield pytest.param(entry, batch, id=f"{entry}-{batch[0].partition('=')[0]}")
+
+
+@pytest.mark.parametrize(("entry", "overrides"), list(keys_in_batches()))
+def test_every_key_is_known(entry, overrides):
+    written = written_keys([*REQUIRED, *overrides], None, "ppo_trainer")
+    _, problems = interpret(written, supervised=entry == "sft")
+    assert [problem for problem in problems if not re.search(BY_NAME, problem)] == []
