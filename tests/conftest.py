@@ -9,7 +9,9 @@ from contextlib import nullcontext
 import pytest
 from hypothesis import settings
 
+from config import command_line
 from tandem_internal.machine import collect_garbage_less_often
+from tests.support.quick_hydra import quick_compose
 from tests.support.warm_workers import warm_runtime
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
@@ -23,6 +25,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 collect_garbage_less_often()
+command_line.compose = quick_compose
 
 
 def pytest_sessionstart(session):
