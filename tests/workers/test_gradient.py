@@ -46,12 +46,16 @@ def expected_actor_gradient(model, batch, old=None, mode="token-mean"):
     )
 
 
+def is_slow(family, budget):
+    if budget == 37:  # test_parallel.py compares the same gradients for these.
+        return family in ("qwen3", "qwen3_5", "mistral")
+    return (family, budget) not in (("llama", 1), ("qwen3_moe", 4096))
+
+
 @pytest.mark.parametrize(
     ("family", "budget"),
     [
-        pytest.param(
-            family, budget, marks=() if budget == 37 or family in ("llama", "qwen3_moe") else SLOW
-        )
+        pytest.param(family, budget, marks=SLOW if is_slow(family, budget) else ())
         for family in FAMILIES
         for budget in (1, 37, 4096)
     ],

@@ -15,11 +15,10 @@ from tests.workers.models import test_vision as vision
 from tests.workers.test_gradient import TOLERANCE, expected_actor_gradient, training_batch
 
 ULYSSES, EXPERTS = "ulysses_sequence_parallel_size", "expert_parallel_size"
+SLOW = pytest.mark.slow
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(2, marks=pytest.mark.slow), 4], ids="{}-workers".format
-)
+@pytest.fixture(scope="module", params=[pytest.param(2, marks=SLOW), 4], ids="{}-workers".format)
 def load(request, ray_cluster):
     with open_workers(request.param) as load:
         load.count = request.param
@@ -34,13 +33,13 @@ def everywhere(**settings):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("llama", {ULYSSES: 2}),
+        pytest.param("llama", {ULYSSES: 2}, marks=SLOW),
         ("qwen3", {ULYSSES: 4, "reshard_after_forward": True}),
         ("qwen3_moe", {ULYSSES: 2, "fsdp_size": 2}),
         ("qwen3_5", {ULYSSES: 2}),
         ("gpt_oss", {ULYSSES: 4}),
         ("qwen2", {"fsdp_size": 2, "reshard_after_forward": False}),
-        ("qwen3_moe", {EXPERTS: 4}),
+        pytest.param("qwen3_moe", {EXPERTS: 4}, marks=SLOW),
         ("qwen3_5_moe", {EXPERTS: 2, ULYSSES: 2, "reshard_after_forward": True}),
         ("gpt_oss", {EXPERTS: 2, "fsdp_size": 2}),
         ("glm4_moe", {EXPERTS: 2, "offload_policy": True}),
@@ -150,7 +149,7 @@ def test_images_that_span_ranks(load, tiny_model, tmp_path, family):
     )
 
 
-@pytest.mark.slow
+@SLOW
 def test_activations_fall_in_proportion(load, tiny_model):
     def saved_bytes(worker, tokens):
         storages = {}
@@ -176,7 +175,7 @@ def test_activations_fall_in_proportion(load, tiny_model):
     assert growth(load.count) == pytest.approx(growth(1) / load.count, rel=0.15)
 
 
-@pytest.mark.slow
+@SLOW
 def test_bf16_weights_keep_small_updates_and_resume(load, tiny_model, tmp_path):
     def small_steps(worker):
         from workers.checkpoint.shards import restore, state_of
@@ -247,7 +246,7 @@ def test_hybrid_sharding_reduces_across_replicas_once_per_mini_batch(load, tiny_
     )
 
 
-@pytest.mark.slow
+@SLOW
 def test_compiled_parts_under_sequence_parallelism(load, tiny_model):
     workers = load(tiny_model("qwen3"), *everywhere(**{ULYSSES: 2, "use_torch_compile": True}))
     workers.update_actor(training_batch(), lr=0)

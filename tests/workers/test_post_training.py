@@ -257,25 +257,36 @@ def with_tiny_chunks(_):
     )
 
 
+# The settings of each family's case, and what they mean in the formula.
+SDPO_CASES = {
+    "llama": (["distillation_topk=7"], {"k": 7, "alpha": 0.5}),
+    "qwen3": (
+        ["distillation_topk=7", "alpha=0", "distillation_add_tail=false"],
+        {"k": 7, "alpha": 0, "tail": False},
+    ),
+    "gemma2": (["distillation_topk=null", "alpha=0.25"], {"k": None, "alpha": 0.25}),
+    "qwen2": (
+        ["full_logit_distillation=false", "alpha=1"],
+        {"k": 0, "alpha": 1, "mode": "seq-mean-token-mean"},
+    ),
+}
+
+
 @pytest.mark.parametrize(
-    ("family", "options", "form"),
+    ("family", "teacher"),
     [
-        ("llama", ["distillation_topk=7"], {"k": 7, "alpha": 0.5}),
-        (
-            "qwen3",
-            ["distillation_topk=7", "alpha=0", "distillation_add_tail=false"],
-            {"k": 7, "alpha": 0, "tail": False},
-        ),
-        ("gemma2", ["distillation_topk=null", "alpha=0.25"], {"k": None, "alpha": 0.25}),
-        (
-            "qwen2",
-            ["full_logit_distillation=false", "alpha=1"],
-            {"k": 0, "alpha": 1, "mode": "seq-mean-token-mean"},
-        ),
+        ("llama", "ema"),
+        ("qwen3", "trust-region"),
+        ("gemma2", "trust-region"),
+        ("qwen2", "ema"),
+        pytest.param("llama", "trust-region", marks=pytest.mark.slow),
+        pytest.param("qwen3", "ema", marks=pytest.mark.slow),
+        pytest.param("gemma2", "ema", marks=pytest.mark.slow),
+        pytest.param("qwen2", "trust-region", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.parametrize("teacher", ["ema", "trust-region"])
-def test_sdpo_over_two_steps(load, tiny_model, family, options, form, teacher):
+def test_sdpo_over_two_steps(load, tiny_model, family, teacher):
+    options, form = SDPO_CASES[family]
     own = [
         f"{DISTIL}.{option}"
         for option in (*options, f"teacher_regularization={teacher}", "teacher_update_rate=0.3")

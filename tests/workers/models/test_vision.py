@@ -33,6 +33,9 @@ ROWS = [
     ("<image>Why?", [noise(90, 60, 3)]),
 ]
 
+# Qwen2.5-VL is given its images as Qwen3-VL is, and `test_the_gradient` checks both.
+MAIN_FAMILIES = ["qwen3_vl", "idefics3", pytest.param("qwen2_5_vl", marks=pytest.mark.slow)]
+
 
 @pytest.fixture(scope="module")
 def load(ray_cluster):
@@ -124,8 +127,10 @@ def test_the_gradient(load, tiny_model, tmp_path, family, group_ids):
     assert len(group_ids) > 4 or min(seen) == 0
 
 
-@pytest.mark.parametrize("lora", [0, 2])
-@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(
+    ("frozen", "lora"),
+    [(True, 0), (False, 2), (True, 2), pytest.param(False, 0, marks=pytest.mark.slow)],
+)
 def test_a_frozen_tower_and_lora_with_a_rank_without_images(
     load, tiny_model, tmp_path, frozen, lora
 ):
@@ -154,7 +159,7 @@ def test_a_frozen_tower_and_lora_with_a_rank_without_images(
         )
 
 
-@pytest.mark.parametrize("family", VISION_FAMILIES)
+@pytest.mark.parametrize("family", MAIN_FAMILIES)
 def test_a_critic_and_sft_with_an_image_in_a_later_turn(load, tiny_model, tmp_path, family):
     folder, model = tiny_model(family), stock_vision_model(tiny_model(family))
     workers, prompts = start(load, folder, tmp_path, critic=folder)
@@ -194,7 +199,7 @@ def test_a_critic_and_sft_with_an_image_in_a_later_turn(load, tiny_model, tmp_pa
 def check_the_gap(load, folder, tmp_path, engine):
     workers, prompts = start(load, folder, tmp_path, f"{ROLLOUT}.name={engine}")
     episodes = [Episode(prompt, sample) for prompt in drawn(prompts) for sample in range(8)]
-    for _ in range(2):
+    for is_last in (False, True):
         batch = workers.training.add_old_log_probs(
             workers.generator.sample(episodes, Sampling(24, tuple(range(10))), "test")
         )
@@ -202,7 +207,8 @@ def check_the_gap(load, folder, tmp_path, engine):
             policy_metrics(batch, workers.config.correction)["rollout_corr/log_prob_abs_diff"]
             < 1e-3
         )
-        large_update(workers, batch)
+        if not is_last:
+            large_update(workers, batch)
 
 
 @pytest.mark.parametrize(
