@@ -20,15 +20,11 @@ def test_defaults_follow_other_settings_until_they_are_set():
         f"{ACTOR}.clip_ratio=0.1", f"{ACTOR}.clip_ratio_high=0.3", "trainer.project_name=p"
     )
     assert (config.actor.clip_ratio_low, config.actor.clip_ratio_high) == (0.1, 0.3)
-    assert (config.critic.model.path, config.trainer.default_local_dir) == (
-        "model",
-        "checkpoints/p/default",
-    )
-    assert (
-        config.critic.optim.lr,
-        config.actor.optim.lr,
-        config.rollout.val_kwargs.temperature,
-    ) == (1e-5, 1e-6, 0)
+    assert config.critic.model.path == "model"
+    assert config.trainer.default_local_dir == "checkpoints/p/default"
+    assert config.critic.optim.lr == 1e-5
+    assert config.actor.optim.lr == 1e-6
+    assert config.rollout.val_kwargs.temperature == 0
 
 
 def test_all_mistakes_are_listed_together():
@@ -70,15 +66,11 @@ def test_older_names_plus_signs_and_repeats():
         "trainer.n_gpus_per_node=2",
     )
     assert (config.trainer.val_before_train, config.trainer.logger) == (False, ["console", "wandb"])
-    assert (config.reward.reward_manager.name, config.reward.reward_kwargs.max_resp_len) == (
-        "dapo",
-        9,
-    )
+    assert config.reward.reward_manager.name == "dapo"
+    assert config.reward.reward_kwargs.max_resp_len == 9
     assert config.rollout.val_kwargs.n == 4
-    assert (
-        config.actor.ppo_micro_batch_size_per_gpu,
-        config.critic.ppo_micro_batch_size_per_gpu,
-    ) == (16, 4)
+    assert config.actor.ppo_micro_batch_size_per_gpu == 16
+    assert config.critic.ppo_micro_batch_size_per_gpu == 4
 
 
 @pytest.mark.parametrize(

@@ -72,10 +72,8 @@ def test_ordinary_values_stay(monkeypatch):
     )
     stored = without_secrets(config.with_values({f"reward.{KWARGS}": kept}))
     assert stored["reward"]["custom_reward_function"]["reward_kwargs"] == kept
-    assert (stored["data"]["prompt_key"], stored["actor_rollout_ref"]["actor"]["optim"]["lr"]) == (
-        "question",
-        0.5,
-    )
+    assert stored["data"]["prompt_key"] == "question"
+    assert stored["actor_rollout_ref"]["actor"]["optim"]["lr"] == 0.5
 
 
 def test_messages_and_older_runs_show_no_secret():
@@ -131,9 +129,8 @@ def test_what_a_model_may_have_to_write_stays_in_data(monkeypatch):
         "hf_PreTrainedTokenizerFast",
         "eyJhbGciOiJIUzI1NiJ9.e30.of-a-task",
     ]
-    assert KnownSecrets().hide(ordinary) == ordinary and not KnownSecrets().found_in(
-        " ".join(ordinary)
-    )
+    assert KnownSecrets().hide(ordinary) == ordinary
+    assert not KnownSecrets().found_in(" ".join(ordinary))
     assert KnownSecrets().hide([own_session, key, "hf_" + "aB" * 17]) == ["<hidden>"] * 3
     assert redacted(ordinary[-1]) == "<hidden>"
 

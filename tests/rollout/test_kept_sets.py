@@ -85,14 +85,8 @@ def test_turns_and_parts_without_sets_are_unrestricted():
     )
     batch = batch_of({0: transcript})
     assert batch.kept_sets[0].encoded() == [b"", b"", b"", A, B, b"", b"", b""]
-    assert Completion.joined([reply(), reply(A, B), reply()]).kept_sets == [
-        b"",
-        b"",
-        A,
-        B,
-        b"",
-        b"",
-    ]
+    found = Completion.joined([reply(), reply(A, B), reply()]).kept_sets
+    assert found == [b"", b"", A, B, b"", b""]
     failed = batch.with_columns(mask=np.zeros(8, bool))
     assert failed.sampled.tolist() == [False, True, False, True, True, False, False, True]
 

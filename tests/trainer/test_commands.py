@@ -38,19 +38,15 @@ def test_the_config_check_lists_every_problem_and_imports_no_torch():
     good = subprocess.run(
         [*arguments, "trainer.balance_batch=true"], capture_output=True, text=True
     )
-    assert (good.returncode, "trainer.balance_batch cannot matter, since" in good.stdout) == (
-        0,
-        True,
-    )
+    assert good.returncode == 0
+    assert "trainer.balance_batch cannot matter, since" in good.stdout
     imported = {line.rpartition("|")[2].strip() for line in good.stderr.splitlines()}
     assert imported & {"hydra", "torch", "ray", "transformers"} == {"hydra"}
     bad = run_command(
         "doctor", "--only", "config", "data.sed=1", "algorithm.adv_estimator=grpoo", *REQUIRED
     )
-    assert (bad.returncode, [line.split()[0] for line in bad.stderr.splitlines()]) == (
-        2,
-        ["error:"] * 2,
-    )
+    assert bad.returncode == 2
+    assert [line.split()[0] for line in bad.stderr.splitlines()] == ["error:"] * 2
 
 
 def test_text_prints_in_an_ascii_locale():
@@ -110,11 +106,9 @@ def test_a_users_yaml_made_for_verl_goes_on_top_of_ours(tmp_path, monkeypatch):
     config = job_of(
         f"--config-path={tmp_path}", "--config-name=mine", *REQUIRED, "data.train_batch_size=5"
     )
-    assert (config.data.max_prompt_length, config.data.train_batch_size, config.rollout.n) == (
-        99,
-        5,
-        6,
-    )
+    assert config.data.max_prompt_length == 99
+    assert config.data.train_batch_size == 5
+    assert config.rollout.n == 6
 
 
 def test_a_multirun_gives_each_job_a_folder(monkeypatch):
@@ -180,10 +174,8 @@ def test_prepare_reads_sdpos_files(tmp_path, name, answer, response):
         (tmp_path / f"{split}.json").write_text("\n".join(map(json.dumps, items)))
     prepare.main([name, "--source", str(tmp_path), "--out", str(tmp_path / "out")])
     rows = pq.read_table(tmp_path / "out" / "test.parquet").to_pylist()
-    assert [[message["content"] for message in row["prompt"]] for row in rows] == [
-        ["S", "Q"],
-        ["Q"],
-    ]
+    found = [[message["content"] for message in row["prompt"]] for row in rows]
+    assert found == [["S", "Q"], ["Q"]]
     assert default_compute_score(
         rows[0]["data_source"], response, rows[0]["reward_model"]["ground_truth"]
     )["acc"]
@@ -202,10 +194,8 @@ def test_prepare_reads_the_hubs_layout(tmp_path):
             [{"question": "Q", "answer": "#### 1"}] * count,
         )
     offline = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
-    assert run_command("prepare", "gsm8k", "--out", tmp_path, env=offline).stdout.split()[1::3] == [
-        "3",
-        "2",
-    ]
+    found = run_command("prepare", "gsm8k", "--out", tmp_path, env=offline).stdout.split()[1::3]
+    assert found == ["3", "2"]
     absent = run_command("prepare", "math", "--out", tmp_path, env=offline)
     assert (absent.returncode, "--source" in absent.stderr) == (2, True)
 

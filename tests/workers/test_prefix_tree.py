@@ -67,9 +67,8 @@ def test_the_gradient_is_that_of_a_row_for_each_token(tiny_model, family):
     }
     last_tokens = sum(map(len, batch.branches()))
     assert 0 <= computed - last_tokens - len(distinct_inputs) < FEWEST_SHARED_TOKENS
-    assert (
-        computed + shared == batch.unshared_lengths.sum() and metrics["update_tokens/padding"] >= 0
-    )
+    assert computed + shared == batch.unshared_lengths.sum()
+    assert metrics["update_tokens/padding"] >= 0
 
 
 def test_siblings_that_share_a_long_system_prompt_stay_in_one_micro_batch():
@@ -89,7 +88,5 @@ def test_equal_tokens_are_shared_only_if_their_images_are_equal_too():
     tree = PrefixTree(
         batch.with_columns(prompts={n: prompt(n, digest) for n, digest in enumerate("aab")})
     )
-    assert (tree.length, sorted(image.digest for image in tree.images)) == (
-        20 + 2 * 30 + 3,
-        ["a", "b"],
-    )
+    assert tree.length == 20 + 2 * 30 + 3
+    assert sorted(image.digest for image in tree.images) == ["a", "b"]

@@ -17,9 +17,8 @@ pytestmark = pytest.mark.parametrize("family", FAMILIES)
 def test_stop_ids(zoo, family):
     tokenizer = Tokenizer(zoo(family), PolicyModelConfig())
     assert set(map(tokenizer.backend.decode, tokenizer.stop_ids)) == set(FAMILIES[family].stops)
-    assert tokenizer.decode(tokenizer.encode_rendered(["What is two plus two?"])) == [
-        "What is two plus two?"
-    ]
+    found = tokenizer.decode(tokenizer.encode_rendered(["What is two plus two?"]))
+    assert found == ["What is two plus two?"]
 
 
 def test_sft_masks(zoo, family, tmp_path):
@@ -37,9 +36,8 @@ def test_sft_masks(zoo, family, tmp_path):
     trained = batch.token_ids[batch.mask].tolist()
     ends = [index for index, token in enumerate(trained) if token in tokenizer.stop_ids]
     assert len(ends) == 2 and ends[1] == len(trained) - 1
-    assert decode(trained[: ends[0]]).endswith("First.") and decode(
-        trained[ends[0] + 1 : -1]
-    ).endswith("Second.")
+    assert decode(trained[: ends[0]]).endswith("First.")
+    assert decode(trained[ends[0] + 1 : -1]).endswith("Second.")
     assert "?" not in decode(trained)
     last_row = decode(
         [*batch.prompts[batch.groups[-1]].token_ids, *batch.split(batch.token_ids)[-1][:-1]]

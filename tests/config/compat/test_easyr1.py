@@ -68,17 +68,13 @@ def test_the_doctors_translation_runs_their_data_and_reward(
     printed = capsys.readouterr().out
     assert printed.startswith("# These have no counterpart, and are left out: data.video_fps.\n")
     config = job_of(*shlex.split(printed.partition("trainer.main_ppo")[2].replace("\\\n", "")))
-    assert (config.data.train_batch_size, config.actor.ppo_mini_batch_size, config.rollout.n) == (
-        16,
-        8,
-        5,
-    )
+    assert config.data.train_batch_size == 16
+    assert config.actor.ppo_mini_batch_size == 8
+    assert config.rollout.n == 5
     assert (config.actor.use_kl_loss, config.actor.kl_loss_coef) == (True, 0.01)
     assert config.rollout.val_kwargs.temperature == 0.6
-    assert (config.model.target_modules, config.trainer.experiment_name) == (
-        ["q_proj", "v_proj"],
-        "it's mine",
-    )
+    assert config.model.target_modules == ["q_proj", "v_proj"]
+    assert config.trainer.experiment_name == "it's mine"
 
     example = load_splits(config, Tokenizer(tiny_model("qwen2_5_vl"), config.model))[0][0]
     assert (example.messages[0]["content"], len(example.images)) == ("<image>Find x. Box it.", 1)
@@ -86,10 +82,8 @@ def test_the_doctors_translation_runs_their_data_and_reward(
         results = pool.score(
             [example.reward_arguments(text, response_length=len(text)) for text in ("3", "four")]
         )
-    assert [(result["score"], result["acc"], result["format"]) for result in results] == [
-        (0.5, 1, True),
-        (2, 1, False),
-    ]
+    found = [(result["score"], result["acc"], result["format"]) for result in results]
+    assert found == [(0.5, 1, True), (2, 1, False)]
     with pytest.raises(UserError, match="an EasyR1 command"):
         job_of(*overrides)
 

@@ -28,11 +28,9 @@ def test_each_sft_trainer_keeps_its_defaults():
         "optim.warmup_style=cosine",
         "optim.clip_grad=2",
     )
-    assert (new.actor.optim.lr, new.actor.optim.lr_scheduler_type, new.actor.grad_clip) == (
-        1e-5,
-        "cosine",
-        2,
-    )
+    assert new.actor.optim.lr == 1e-5
+    assert new.actor.optim.lr_scheduler_type == "cosine"
+    assert new.actor.grad_clip == 2
     assert (new.data.train_batch_size, new.trainer.total_epochs, new.model.path) == (256, 4, "m")
 
 
@@ -84,20 +82,14 @@ def test_the_presets(monkeypatch):
     monkeypatch.setenv("TASK", "sets/chemistry")
     sdpo = job_of("--config-name=sdpo", "data.train_batch_size=4")
     grpo = job_of("-cn", "baseline_grpo", "vars.task=x")
-    assert (sdpo.data.train_files, grpo.data.val_files) == (
-        ["sets/chemistry/train.parquet"],
-        ["x/test.parquet"],
-    )
-    assert (
-        sdpo.distillation.distillation_topk,
-        sdpo.actor.optim.lr,
-        sdpo.actor.ppo_mini_batch_size,
-    ) == (100, 1e-5, 4)
-    assert (grpo.distillation, grpo.actor.clip_ratio_high, grpo.actor.ppo_mini_batch_size) == (
-        None,
-        0.28,
-        8,
-    )
+    assert sdpo.data.train_files == ["sets/chemistry/train.parquet"]
+    assert grpo.data.val_files == ["x/test.parquet"]
+    assert sdpo.distillation.distillation_topk == 100
+    assert sdpo.actor.optim.lr == 1e-5
+    assert sdpo.actor.ppo_mini_batch_size == 4
+    assert grpo.distillation is None
+    assert grpo.actor.clip_ratio_high == 0.28
+    assert grpo.actor.ppo_mini_batch_size == 8
     assert list(setting_notes(grpo)) == list(setting_notes(sdpo)) == []
 
 

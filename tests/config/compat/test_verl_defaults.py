@@ -26,11 +26,9 @@ def test_a_copy_of_the_default_config_launches():
         *REQUIRED,
         "critic.model.path=m",
     )
-    assert (
-        config.rollout.name,
-        config.actor.optim.lr,
-        config.rollout.tensor_model_parallel_size,
-    ) == ("auto", 1e-6, 2)
+    assert config.rollout.name == "auto"
+    assert config.actor.optim.lr == 1e-6
+    assert config.rollout.tensor_model_parallel_size == 2
 
 
 @needs_peers

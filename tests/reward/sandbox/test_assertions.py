@@ -146,8 +146,8 @@ LIVE = [{"input": "[1, 1]\n5000", "output": "5001", "metadata": '{"func_name": "
         ("def f(x): return g(x) + 1\ndef g(x): return 2 * x\ndef main(): print(f(1))", CHECK),
         ("def double(node: ListNode): return ListNode(re.sub('a', 'aa', node.val))", NODES),
         (
-            "class Solution:\n    def f(_, a, n): return 1 + _.f(a, n - 1) if n else "
-            "len(defaultdict(int, [a]))",
+            "class Solution:\n"
+            "    def f(_, a, n): return 1 + _.f(a, n - 1) if n else len(defaultdict(int, [a]))",
             LIVE,
         ),
         ("def f(a, n): return pow(n + 1, 1, 10**9) if inf else 0", LIVE),

@@ -155,8 +155,10 @@ def test_isolation():
         in run_program(f"open('/proc/{psutil.Process().pid}/environ').read()", "", LIMITS).fault
     )
     forks = (
-        "import os, time\nfor n in range(20):\n    os.fork() or time.sleep(9)\n    print(n + 2, "
-        "flush=True)"
+        "import os, time\n"
+        "for n in range(20):\n"
+        "    os.fork() or time.sleep(9)\n"
+        "    print(n + 2, flush=True)"
     )
     outcome = run_program(forks, "", LIMITS)
     assert (outcome.output.split()[-1], "BlockingIOError" in outcome.fault) == ("4", True)

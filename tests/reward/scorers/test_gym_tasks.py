@@ -35,10 +35,8 @@ def test_prepare_builds_tasks_that_their_scorers_score(tmp_path):
     )
     questions = [row["prompt"][0]["content"] for row in (*train, *test)]
     assert len(set(questions)) == len(questions) < 120
-    assert {row["data_source"] for row in test} == {
-        "reasoning_gym/countdown",
-        "reasoning_gym/chain_sum",
-    }
+    found = {row["data_source"] for row in test}
+    assert found == {"reasoning_gym/countdown", "reasoning_gym/chain_sum"}
     for row in test:
         answer = f"<answer>{right_answer(row)}</answer>"
         assert score(row, f"<answer>0</answer> or rather {answer}") == {"score": 1, "acc": 1}

@@ -30,10 +30,8 @@ PIECES = [
 )
 def test_gsm8k_reads_the_last_marked_number_however_it_is_written(reasoning, number, form):
     response = f"{reasoning}\n#### {form.format(number)}"
-    assert (
-        gsm8k.compute_score(response, str(number)),
-        gsm8k.compute_score(response, number + 1),
-    ) == (1, 0)
+    assert gsm8k.compute_score(response, str(number)) == 1
+    assert gsm8k.compute_score(response, number + 1) == 0
 
 
 @pytest.mark.parametrize(

@@ -147,10 +147,8 @@ def test_whatever_an_agent_does_to_its_histories_each_token_is_packed_in_its_con
 def test_what_the_reward_function_is_told(folder):
     with talking(folder, ["<answer>7</answer> and so on", "Safe."]) as episode:
         reply = episode.say(QUESTION, stop="</answer>")
-        assert (reply.text, episode.trace.messages[-1]["content"]) == (
-            "<answer>7",
-            "<answer>7</answer>",
-        )
+        assert reply.text == "<answer>7"
+        assert episode.trace.messages[-1]["content"] == "<answer>7</answer>"
         assert not episode.conversation.ends_with_side_call
         episode.say([user("Is this safe?")])
     assert episode.conversation.ends_with_side_call

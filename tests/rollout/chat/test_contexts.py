@@ -156,10 +156,8 @@ def test_a_prompt_that_the_template_did_not_write_is_not_written_anew(folder):
         episode.generate()
         episode.loop.add("user", "Sure?")
         episode.generate()
-    assert (
-        episode.seen().startswith("Sum?<think>Hm.")
-        and "formatted already" in episode.trace.notes[0]
-    )
+    assert episode.seen().startswith("Sum?<think>Hm.")
+    assert "formatted already" in episode.trace.notes[0]
 
 
 def test_a_call_that_the_agent_does_not_get_leaves_the_context(folder):
@@ -202,12 +200,8 @@ def test_requests_at_the_same_time_share_the_episodes_tokens(folder):
             return await at_once(episode.conversation)
 
         replies = asyncio.run(run())
-    assert sorted((reply.completion_tokens, reply.was_cut) for reply in replies) == [
-        (1, True),
-        (4, True),
-        (10, False),
-        (10, False),
-    ]
+    found = sorted((reply.completion_tokens, reply.was_cut) for reply in replies)
+    assert found == [(1, True), (4, True), (10, False), (10, False)]
     assert row_of_episode(episode).mask.sum() == 25
 
 

@@ -89,7 +89,8 @@ def test_requests_in_the_manner_of_codex(folder):
         text in seen(episode)
         for text in ("team__add", "start: X", "One.", "Two.", '"strict": true')
     )
-    assert not episode.trace.branches and ignored(episode) == [
+    assert not episode.trace.branches
+    assert ignored(episode) == [
         "the field 'next_year'",
         "the field 'text.verbosity'",
         "a tool of the type 'web_search'",
@@ -125,12 +126,11 @@ def test_requests_in_the_manner_of_claude_code(folder):
         messages += [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
         assert create(messages).content[0].text == "Done."
         assert client.models.retrieve("claude/x").id == "claude/x"
-    assert (
-        "billing" not in seen(episode)
-        and "system\nLinux." in seen(episode)
-        and "tool\nGrep<" in seen(episode)
-    )
-    assert not episode.trace.branches and ignored(episode) == [
+    assert "billing" not in seen(episode)
+    assert "system\nLinux." in seen(episode)
+    assert "tool\nGrep<" in seen(episode)
+    assert not episode.trace.branches
+    assert ignored(episode) == [
         "the field 'context_management'",
         "a tool of the type 'bash_9'",
         "a block of the type 'hologram'",
@@ -161,10 +161,8 @@ def test_chat_completions_continues_a_message_on_request_and_says_when_it_does_n
         create(extra_body={"continue_final_message": True})
         assert seen(episode).endswith("assistant\nIt is") and not episode.trace.notes
         create()
-        assert (
-            seen(episode).endswith("assistant\n")
-            and "continue_final_message" in episode.trace.notes[0]
-        )
+        assert seen(episode).endswith("assistant\n")
+        assert "continue_final_message" in episode.trace.notes[0]
 
 
 class Total(pydantic.BaseModel):

@@ -72,16 +72,12 @@ def test_a_held_request_is_not_prefilled_again(tiny_model, keeps, prompts):
     )
     assert requests.step() + requests.step() == []
     requests.hold()
-    assert ([len(requests.so_far[key].token_ids) for key in range(2)], requests.sampled_tokens) == (
-        [2, 0],
-        2,
-    )
+    assert [len(requests.so_far[key].token_ids) for key in range(2)] == [2, 0]
+    assert requests.sampled_tokens == 2
     engine.load(stored_tensors(model).items(), 1)
     ended = [done for _ in range(8) for done in requests.step()]
-    assert [(done.versions, done.finish) for done in ended] == [
-        ([0, 0, 1, 1], Finish.LENGTH),
-        ([1] * 4, Finish.LENGTH),
-    ]
+    found = [(done.versions, done.finish) for done in ended]
+    assert found == [([0, 0, 1, 1], Finish.LENGTH), ([1] * 4, Finish.LENGTH)]
     # The second had only waited, and is added again in either case.
     assert (added, requests.sampled_tokens) == (prompts, 8)
 

@@ -96,11 +96,9 @@ def test_vllm_knows_the_arguments_for_experts_and_fp8(arguments):
         "actor_rollout_ref.actor.megatron.router_replay.mode=R3",
     ]
     parsed = EngineArgs(**arguments(*line))
-    assert (
-        parsed.enable_expert_parallel
-        and parsed.aux_output_config.enabled
-        and parsed.enable_prefix_caching
-    )
+    assert parsed.enable_expert_parallel
+    assert parsed.aux_output_config.enabled
+    assert parsed.enable_prefix_caching
     assert parsed.quantization in _ONLINE_SHORTHANDS
     assert config_with(*line).correction.rollout_is == "token"
 

@@ -174,10 +174,8 @@ def test_each_fault_becomes_a_message_and_is_counted(folder):
         text.startswith("Error: ") and part in text
         for text, (_, part) in zip(errors, expected.values(), strict=True)
     )
-    assert (last, batch.traces[0].faults) == (
-        "1",
-        {"malformed": 1, "unknown": 1, "exception": 3, "timeout": 1},
-    )
+    assert last == "1"
+    assert batch.traces[0].faults == {"malformed": 1, "unknown": 1, "exception": 3, "timeout": 1}
 
 
 def test_an_episode_goes_on_while_another_waits(folder, tmp_path):
@@ -224,11 +222,9 @@ def test_limits(folder, option, tokens, replies, calls, finish):
     batch, _, _ = run_agents(
         folder, [[call("add", a=1)] * 9], f"multi_turn.{option}", tokens=tokens
     )
-    assert (batch.traces[0].replies, len(batch.traces[0].tool_rewards), batch.finish[0]) == (
-        replies,
-        calls,
-        finish,
-    )
+    assert batch.traces[0].replies == replies
+    assert len(batch.traces[0].tool_rewards) == calls
+    assert batch.finish[0] == finish
     assert batch.lengths[0] <= tokens and batch.mask[-1], "an output that does not fit is left out"
 
 
@@ -247,10 +243,8 @@ def test_a_users_loop_rewrites_its_context_and_returns_a_reward(folder, tmp_path
     after_tools = tokenizer.backend.decode(requests[2].prompt_ids).partition(f"{end}\n")[2]
     assert after_tools == f"{user}Sum?n{end}\n{reply}7{end}\n{user}Sure?{end}\n{reply}"
     assert tokenizer.backend.decode(batch.token_ids[batch.mask]) == f"n{end}7{end}Yes{end}"
-    assert (np.flatnonzero(batch.restarts).tolist(), batch.traces[0].reward) == (
-        [2],
-        {"score": 3.0},
-    )
+    assert np.flatnonzero(batch.restarts).tolist() == [2]
+    assert batch.traces[0].reward == {"score": 3.0}
     assert tokenizer.decode(batch.final_responses()) == ["7\nuser\nSure?\nassistant\nYes"]
 
 
@@ -260,18 +254,18 @@ def test_a_users_loop_rewrites_its_context_and_returns_a_reward(folder, tmp_path
 )
 def test_a_loop_that_fails_costs_its_episode(folder, tmp_path, body, cause):
     (tmp_path / "agent.py").write_text(
-        "import asyncio\nasync def run(row, talk):\n    if (await talk.generate()).text == 'bad': "
-        f"{body}\n    return 1"
+        "import asyncio\n"
+        "async def run(row, talk):\n"
+        f"    if (await talk.generate()).text == 'bad': {body}\n"
+        "    return 1"
     )
     start = time.monotonic()
     batch, _, _ = run_agents(
         folder, [["bad"], ["good"]], f"agent.path={tmp_path}/agent.py", "agent.timeout_s=0.3"
     )
-    assert (
-        cause in batch.traces[0].failure
-        and batch.traces[1].reward == 1
-        and time.monotonic() < start + 60
-    )
+    assert cause in batch.traces[0].failure
+    assert batch.traces[1].reward == 1
+    assert time.monotonic() < start + 60
 
 
 def test_schemas_come_from_hints_and_yaml(folder):
@@ -382,7 +376,5 @@ def test_only_the_functions_under_verls_decorator_are_tools(folder, tmp_path):
         "text": {"type": "string", "description": "What to rate."}
     }
     batch, tokenizer, _ = run_agents(folder, [[call("rated", text="abc"), "Done."]], option)
-    assert (tool_outputs(batch, tokenizer), batch.traces[0].tool_rewards) == (
-        [['{"length": 3}']],
-        [0.25],
-    )
+    assert tool_outputs(batch, tokenizer) == [['{"length": 3}']]
+    assert batch.traces[0].tool_rewards == [0.25]

@@ -161,11 +161,8 @@ def test_reset_and_step_with_an_instance_for_each_episode(folder, tmp_path):
     ]
     assert turns(tokenizer, requests[2]) == expected
     for row, trace in enumerate(batch.traces):
-        assert rewarded_replies(batch, tokenizer, row) == [
-            ("3<|im_end|>", -0.25),
-            ("9<|im_end|>", -0.5),
-            ("7<|im_end|>", 0.25),
-        ]
+        found = rewarded_replies(batch, tokenizer, row)
+        assert found == [("3<|im_end|>", -0.25), ("9<|im_end|>", -0.5), ("7<|im_end|>", 0.25)]
         assert (trace.reward, trace.branches) == ({"score": 0}, [])
 
 
@@ -196,11 +193,9 @@ def test_methods_as_tools(folder, tmp_path):
         requests[0].prompt_ids
     )
     [trace] = batch.traces
-    assert (trace.reward, trace.branches, trace.faults) == (
-        7,
-        [],
-        {"exception": 1, "unknown": 1, "malformed": 1},
-    )
+    assert trace.reward == 7
+    assert trace.branches == []
+    assert trace.faults == {"exception": 1, "unknown": 1, "malformed": 1}
     assert trace.extra_fields == {"environment": {"value": 7, "seen": [1], "is_odd": True}}
 
 
@@ -239,15 +234,10 @@ class Shop:
             folder, [script], f"agent.path={tmp_path}/game.py", NO_RETRY
         )
         traces += list(batch.traces)
-    assert [(trace.is_outage, trace.faults["exception"]) for trace in traces] == [
-        (True, 0),
-        (True, 0),
-        (False, 2),
-    ]
-    assert turns(tokenizer, requests[-1])[-2:] == [
-        "tool: Error: PolicyError: no",
-        "tool: It is <hidden>.",
-    ]
+    found = [(trace.is_outage, trace.faults["exception"]) for trace in traces]
+    assert found == [(True, 0), (True, 0), (False, 2)]
+    found = turns(tokenizer, requests[-1])[-2:]
+    assert found == ["tool: Error: PolicyError: no", "tool: It is <hidden>."]
 
 
 def test_a_dead_server_that_the_model_has_named_earlier_is_no_outage(folder, tmp_path):
@@ -391,11 +381,9 @@ def test_an_openenv_server_with_a_key_and_one_session(folder, tmp_path):
     ] * 4
     assert "2 + 2?" in turns(tokenizer, requests[0])[0]
     assert any("max_concurrent_envs is 1" in note for trace in batch.traces for note in trace.notes)
-    assert (
-        dropped.is_outage
-        and "has dropped the session" in dropped.failure
-        and not dropped.turn_rewards
-    )
+    assert dropped.is_outage
+    assert "has dropped the session" in dropped.failure
+    assert not dropped.turn_rewards
     assert done.is_outage and "done as soon as it is reset" in done.failure and not done.replies
 
 
@@ -420,14 +408,11 @@ def test_an_mcp_server(folder, tmp_path, monkeypatch, client, transport):
         batch, tokenizer, requests = run_episodes(
             folder, [script], f"multi_turn.mcp_config_path={file}", schemas=schemas
         )
-    assert (schema["function"]["description"], schema["function"]["parameters"]["required"]) == (
-        "Add two numbers.",
-        ["a", "b"],
-    )
+    assert schema["function"]["description"] == "Add two numbers."
+    assert schema["function"]["parameters"]["required"] == ["a", "b"]
     _, answer, error = turns(tokenizer, requests[-1])[::2]
-    assert answer == "tool: 7" + " m" * (transport == "stdio") and error.startswith(
-        "tool: Error: McpToolError"
-    )
+    assert answer == "tool: 7" + " m" * (transport == "stdio")
+    assert error.startswith("tool: Error: McpToolError")
     assert batch.traces[0].faults == {"exception": 1}
 
 

@@ -107,10 +107,8 @@ def test_what_a_limit_takes_is_answered_counted_and_warned_of(folder, tmp_path, 
     limits = f"multi_turn={{max_parallel_calls:1,max_tool_response_length:4,tool_response_truncate_side:{side}}}"  # noqa: E501
     [outputs], [trace] = run(folder, [[call("read", file=f"{tmp_path}/digits") * 3, "."]], limits)
     assert outputs == [kept, *["Error: This call was not run. A reply may have at most 1."] * 2]
-    assert (
-        +trace.counts == {"tool_calls/dropped": 2, "tool_calls/truncated": 1}
-        and len(trace.notes) == 2
-    )
+    assert +trace.counts == {"tool_calls/dropped": 2, "tool_calls/truncated": 1}
+    assert len(trace.notes) == 2
 
 
 def test_an_outage_ends_the_episode_and_what_the_model_can_cause_is_a_message(folder, monkeypatch):
@@ -125,10 +123,8 @@ def test_an_outage_ends_the_episode_and_what_the_model_can_cause_is_a_message(fo
     assert (stated.is_outage, recognised.is_outage, trained.failure) == (True, True, None)
     assert "InfrastructureError: closed" in stated.failure and outputs[:2] == [[], []]
     kinds = [output.split(": ")[1] for output in outputs[2][:3]]
-    assert (kinds, outputs[2][3]) == (
-        ["ConnectionRefusedError", "ConnectionRefusedError", "PolicyError"],
-        "back",
-    )
+    assert kinds == ["ConnectionRefusedError", "ConnectionRefusedError", "PolicyError"]
+    assert outputs[2][3] == "back"
     assert "raise tandem.InfrastructureError" in trained.notes[0]
 
 
@@ -156,10 +152,8 @@ def test_a_crash_is_blamed_only_on_the_call_that_has_caused_it(folder, tmp_path)
     ]
     outputs, traces = run(folder, scripts)
     assert outputs == [["Error: The tool's process ended with exit status 3."], ["fine"]]
-    assert [(trace.failure, trace.faults) for trace in traces] == [
-        (None, {"exception": 1}),
-        (None, {}),
-    ]
+    found = [(trace.failure, trace.faults) for trace in traces]
+    assert found == [(None, {"exception": 1}), (None, {})]
 
 
 def test_tools_have_only_the_secrets_that_are_named_and_the_model_sees_none(

@@ -25,11 +25,9 @@ def test_one_start_token_and_all_end_tokens(folder):
     )
     tokenizer = Tokenizer(folder, PolicyModelConfig())
     [ids] = tokenizer.encode_rendered([tokenizer.render([{"role": "user", "content": "Hi"}])])
-    assert (ids.count(BOS), tokenizer.decode([ids]), tokenizer.stop_ids) == (
-        1,
-        ["u:Hi\na:"],
-        (EOS, 7),
-    )
+    assert ids.count(BOS) == 1
+    assert tokenizer.decode([ids]) == ["u:Hi\na:"]
+    assert tokenizer.stop_ids == (EOS, 7)
 
 
 @pytest.mark.parametrize(

@@ -168,11 +168,9 @@ def test_the_report_on_the_installation_shows_no_secret(monkeypatch, capsys):
         monkeypatch.setenv(name, "hunter2")
     doctor.main(["--json"])
     printed = capsys.readouterr().out
-    assert ("hunter2" in printed, "HF_TOKEN" in printed, "torch 2." in printed) == (
-        False,
-        True,
-        True,
-    )
+    assert "hunter2" not in printed
+    assert "HF_TOKEN" in printed
+    assert "torch 2." in printed
     with pytest.raises(UserError, match="3 check"):
         doctor.main(["--json", "data.sed=1"])
     assert {
@@ -214,16 +212,14 @@ def test_a_fetched_model_needs_no_hub_and_a_missing_one_fails_fast(tmp_path, tin
 def test_sequence_parallelism_on_a_model_that_cannot_be_packed(tmp_path, tiny_model):
     options = ["trainer.launcher=ray", "actor_rollout_ref.actor.ulysses_sequence_parallel_size=2"]
     [finding] = findings(*letter_task(tmp_path, tiny_model("gemma2")), *options)
-    assert (finding.status, "cannot be packed, since it soft-caps" in finding.text) == (
-        "fail",
-        True,
-    )
+    assert finding.status == "fail"
+    assert "cannot be packed, since it soft-caps" in finding.text
 
 
 def test_a_function_that_looks_for_the_prompt_is_told_how_to_get_it(tmp_path, tiny_model):
     reward = (
-        "def compute_score(solution_str, ground_truth):\n    return NEEDS in solution_str and "
-        "ANSWER in solution_str"
+        "def compute_score(solution_str, ground_truth):\n"
+        "    return NEEDS in solution_str and ANSWER in solution_str"
     )
     reward = reward.replace("ANSWER", "f'<answer>{ground_truth}</answer>'")
     assert not findings(*letter_task(tmp_path, tiny_model(), reward.replace("NEEDS", "''")))

@@ -256,10 +256,8 @@ def test_parquet_keeps_partitions_and_reads_float32_and_nanoseconds(tmp_path, ti
     )
     for path in (tmp_path / "set", tmp_path / "set/*/*.parquet"):
         first, second = (load_table(tmp_path, tiny_model(), path)[row] for row in range(2))
-        assert [(row.data_source, row.ground_truth) for row in (first, second)] == [
-            ("math", 2.7),
-            ("openai/gsm8k", 1e-5),
-        ]
+        found = [(row.data_source, row.ground_truth) for row in (first, second)]
+        assert found == [("math", 2.7), ("openai/gsm8k", 1e-5)]
         assert (first.extra_info["list"], first.extra_info["at"].microsecond) == ([0.1], 123456)
 
 

@@ -173,20 +173,17 @@ def test_a_prompt_reaches_the_model_and_an_opened_reply_is_continued(load, name)
         try:
             text = load(name, verl_row("") | {"prompt": prompt}, sft=False).first_as_text()[0]
         except UserError as error:
-            assert kind != "human" and "rows.jsonl, row 1, column prompt: the chat template" in str(
-                error
-            )
+            assert kind != "human"
+            assert "rows.jsonl, row 1, column prompt: the chat template" in str(error)
         else:
             assert all(word in text for word in words(prompt)), (kind, text)
     for opening in ("It is ", "<think>\nLet me"):
         text = load(
             name, verl_row("") | {"prompt": [ASK, message("assistant", opening)]}, sft=False
         ).first_as_text()[0]
-        assert (
-            "QUESTION" in text
-            and text.endswith(opening)
-            and not text.endswith(f"</think>\n\n<{opening[1:]}")
-        )
+        assert "QUESTION" in text
+        assert text.endswith(opening)
+        assert not text.endswith(f"</think>\n\n<{opening[1:]}")
 
 
 @pytest.mark.parametrize("name", ["smollm2", "phi3", "qwen2_5_vl"])

@@ -99,9 +99,8 @@ def test_a_marked_turn_is_context_and_is_not_trained(load, messages):
         {"messages": corrected(**mark)}
         for mark in ({"loss": True}, {"loss_mask": None}, {"masked": False})
     ]
-    assert {trained for _, trained in texts(load(kept, "--entry=sft"))} == {
-        "Wrong.<|im_end|>Right.<|im_end|>"
-    }
+    found = {trained for _, trained in texts(load(kept, "--entry=sft"))}
+    assert found == {"Wrong.<|im_end|>Right.<|im_end|>"}
     assert "warning" not in messages.text
 
 
@@ -252,11 +251,9 @@ def test_letter_case_and_outer_spaces_of_a_column_do_not_matter(load, tmp_path):
         write_parquet(tmp_path / "a.parquet", [{"system ": None} | row for row in rows]),
     ):
         found = load(source, "data.answer_key=answer")
-        assert (found[2].data_source, found[2].ground_truth, found[2].extra_info["Level"]) == (
-            "arithmetic",
-            "1",
-            2,
-        )
+        assert found[2].data_source == "arithmetic"
+        assert found[2].ground_truth == "1"
+        assert found[2].extra_info["Level"] == 2
         assert found[3].messages == [turn("system", "Be brief."), turn("user", "Q3")]
 
 

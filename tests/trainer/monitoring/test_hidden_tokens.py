@@ -27,13 +27,9 @@ def test_each_token_of_a_secret_is_replaced_and_no_longer_trained_on(
     assert hidden.kept_sets.tolist() == [None, kept[1]]
     stars = "*" * 8
     assert backend.decode(hidden.prompts[0].token_ids) == f"a {stars} b"
-    assert list(map(backend.decode, hidden.split(hidden.token_ids))) == [
-        f"{stars} \N{SNOWMAN} {stars * 2}",
-        "sesame",
-    ]
+    found = list(map(backend.decode, hidden.split(hidden.token_ids)))
+    assert found == [f"{stars} \N{SNOWMAN} {stars * 2}", "sesame"]
     assert backend.decode(hidden.trained(hidden.token_ids)) == " \N{SNOWMAN} sesame"
-    assert (
-        "0sesame0" not in str([hidden.texts, hidden.extras])
-        and "a replay of them differs" in messages.text
-    )
+    assert "0sesame0" not in str([hidden.texts, hidden.extras])
+    assert "a replay of them differs" in messages.text
     assert backend.decode(batch.token_ids) == "".join(texts), "the step trains on what was sampled"

@@ -35,10 +35,8 @@ def test_tensorboard_console_and_file(log_to, tmp_path, monkeypatch, capsys):
     for name in ("actor/entropy", "actor/entropy_loss"):
         assert [(event.step, event.value) for event in events.Scalars(name)] == [(1, 0.5), (2, 1)]
     sample, *steps = capsys.readouterr().out.splitlines()
-    assert (repr(SAMPLE["output"]) in sample, steps[0]) == (
-        True,
-        "step:1 - actor/entropy:0.5 - odd:nan - training/restarts:0",
-    )
+    assert repr(SAMPLE["output"]) in sample
+    assert steps[0] == "step:1 - actor/entropy:0.5 - odd:nan - training/restarts:0"
     assert (
         json.loads((tmp_path / "tandem" / "default.jsonl").read_text().splitlines()[1])["step"] == 2
     )
@@ -61,9 +59,8 @@ def test_wandb_without_a_key_or_a_server_goes_offline(
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
     log_to("trainer.logger=wandb")
     wandb.teardown()
-    assert [record.getMessage()[:20] for record in messages.records if record.name == "tandem"] == [
-        reason
-    ]
+    found = [record.getMessage()[:20] for record in messages.records if record.name == "tandem"]
+    assert found == [reason]
     assert list(tmp_path.glob("run/wandb/offline-run-*-run0/files/media/table/val/generations*"))
 
 

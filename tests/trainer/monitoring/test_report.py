@@ -93,12 +93,8 @@ def test_two_runs_with_curves_differences_warnings_and_a_search(browser, tmp_pat
     assert page.locator("#settings td").all_inner_texts() == [f"{ACTOR}.optim.lr", "1e-06", "3e-05"]
     assert page.inner_text(".warning").split("\n") == ["b/run, at the start", "No signal."]
 
-    assert page.locator(".response").first.locator("td").all_inner_texts() == [
-        "1",
-        "0.5",
-        "2",
-        "The answer is ANY",
-    ]
+    found = page.locator(".response").first.locator("td").all_inner_texts()
+    assert found == ["1", "0.5", "2", "The answer is ANY"]
     page.fill("#step", "6")
     assert (page.inner_text("#step-label"), "Honest 7" in page.inner_text("#groups")) == (
         "step 7",
@@ -194,12 +190,8 @@ def test_a_sweep_with_reward_parts_sources_any_metric_and_an_agents_turns(browse
     page, events = open_report(browser, tmp_path / "report.html")
     curves = page.evaluate(CURVES)
     assert "KL" not in curves, "one update in a step has no KL to the policy before it"
-    assert [line[0] for line in curves["reward parts"]] == [
-        "2: brief",
-        "2: right",
-        "10: brief",
-        "10: right",
-    ]
+    found = [line[0] for line in curves["reward parts"]]
+    assert found == ["2: brief", "2: right", "10: brief", "10: right"]
     assert [line[2] for line in curves["reward by source"]] == [[0.25], [1]] * 2
     page.fill("#metric", f"mine/{MARKUP}")
     page.press("#metric", "Enter")

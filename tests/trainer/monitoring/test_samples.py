@@ -35,16 +35,11 @@ def test_the_best_response_and_the_one_that_most_outdoes_its_group_are_shown():
     trained = episodes.take(~np.isnan(episodes.scores))
     trained = trained.with_columns(advantages=trained.spread(trained.scores / 2))
     high, hacked, other = sampled_groups(episodes, trained, Prompts(), 3)
-    assert [group["prompt"] for group in (high, hacked, other)] == [
-        "question 11",
-        "question 23",
-        "question 0",
-    ]
+    found = [group["prompt"] for group in (high, hacked, other)]
+    assert found == ["question 11", "question 23", "question 0"]
     shown = [(entry["text"], entry["score"], entry["advantage"]) for entry in hacked["responses"]]
-    assert (hacked["size"], shown) == (
-        20,
-        [("hack", 4, 2), *[("plain", 0, 0)] * 6, ("failed", None, None)],
-    )
+    assert hacked["size"] == 20
+    assert shown == [("hack", 4, 2), *[("plain", 0, 0)] * 6, ("failed", None, None)]
 
 
 def test_a_long_response_keeps_both_ends_and_a_long_run_stays_small(tmp_path):
@@ -56,13 +51,8 @@ def test_a_long_response_keeps_both_ends_and_a_long_run_stays_small(tmp_path):
     for step in range(1, 300):
         keep_samples(folder, step, groups)
     assert sum(file.stat().st_size for file in (tmp_path / "samples").iterdir()) < 6e6
-    assert [entry["step"] for entry in History.of(tmp_path).samples()] == [
-        1,
-        *range(8, 297, 8),
-        297,
-        298,
-        299,
-    ]
+    found = [entry["step"] for entry in History.of(tmp_path).samples()]
+    assert found == [1, *range(8, 297, 8), 297, 298, 299]
 
 
 def test_a_resumed_run_sets_later_samples_aside(tmp_path):
@@ -70,10 +60,8 @@ def test_a_resumed_run_sets_later_samples_aside(tmp_path):
     for step in (1, 2, 3):
         keep_samples(folder, step, [])
     folder.rewind(1, "run0")
-    assert [list(step_files(path, "samples")) for path in (tmp_path, tmp_path / "attempt_1")] == [
-        [1],
-        [3, 2],
-    ]
+    found = [list(step_files(path, "samples")) for path in (tmp_path, tmp_path / "attempt_1")]
+    assert found == [[1], [3, 2]]
 
 
 def test_samples_can_be_switched_off_and_a_failure_to_write_them_warns_once(tmp_path, messages):

@@ -166,9 +166,8 @@ def test_the_steps_of_a_full_disk_are_written_later_and_leave_no_partial_file(
         assert list(read_metrics(tmp_path)) == [1]
         for step in range(4, 4 + steps_after):
             loggers.log(step, {"value": step})
-    assert [data["value"] for data in read_metrics(tmp_path).values()] == [
-        *range(1, 4 + steps_after)
-    ]
+    found = [data["value"] for data in read_metrics(tmp_path).values()]
+    assert found == [*range(1, 4 + steps_after)]
     assert [*Path(tmp_path, "run/samples").iterdir(), *tmp_path.glob("dumps/*json*")] == []
 
 

@@ -103,11 +103,8 @@ def start(run, *overrides, roles=("actor",)):
 
 def test_resume_modes_and_the_tracker_file(run, tmp_path_factory):
     path = f"trainer.resume_from_path={run}/global_step_1"
-    assert [start(run), start(run, path), start(run, "trainer.resume_mode=disable")] == [
-        10,
-        10,
-        None,
-    ]
+    found = [start(run), start(run, path), start(run, "trainer.resume_mode=disable")]
+    assert found == [10, 10, None]
     assert (
         start(run, path, "trainer.resume_mode=resume_path")
         == start(tmp_path_factory.mktemp("new"), path)
@@ -152,12 +149,8 @@ def test_a_truncated_line_costs_no_other(run):
     append_line(run / "metrics.jsonl", 12, {})
     with RunFolder(config_with(f"trainer.default_local_dir={run}")) as folder:
         folder.rewind(12, "id")
-    assert [json.loads(line)["step"] for line in folder.metrics.read_text().splitlines()] == [
-        1,
-        2,
-        10,
-        12,
-    ]
+    found = [json.loads(line)["step"] for line in folder.metrics.read_text().splitlines()]
+    assert found == [1, 2, 10, 12]
 
 
 def test_a_newer_format_and_verls_checkpoints_are_explained(run, tmp_path_factory):

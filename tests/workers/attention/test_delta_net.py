@@ -49,10 +49,8 @@ def test_segments_of_any_lengths(lengths, has_states):
 @pytest.mark.parametrize("fault", [None, "leaks", "drops the state's gradient"])
 def test_flash_linear_attention_is_used_only_if_it_passes_the_probe(monkeypatch, messages, fault):
     def chunk_gated_delta_rule(*inputs, initial_state, cu_seqlens, cu_seqlens_cpu, **options):
-        assert (
-            options == {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
-            and cu_seqlens.is_cuda
-        )
+        assert options == {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        assert cu_seqlens.is_cuda
         inputs, offsets = [tensor[0] for tensor in inputs], cu_seqlens_cpu.tolist()
         output, states = by_definition(inputs, offsets, initial_state)
         if fault == "leaks":
