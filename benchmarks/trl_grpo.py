@@ -108,9 +108,8 @@ class Recorder(TrainerCallback):
         )
         truths = [row["reward_model"]["ground_truth"] for row in rows]
         pairs = zip(replies, truths, strict=True)
-        return sum(
-            compute_score("accuracy", reply.outputs[0].text, truth) for reply, truth in pairs
-        ) / len(rows)
+        scores = (compute_score("accuracy", reply.outputs[0].text, truth) for reply, truth in pairs)
+        return sum(scores) / len(rows)
 
 
 def main() -> None:

@@ -67,9 +67,8 @@ def main() -> None:
     ]
     recorder = Recorder(options.folder / "metrics.jsonl")
     with scoring_only_trained_tokens():
-        SFTTrainer(
-            MODEL, config, train_dataset=Dataset.from_list(pairs), callbacks=[recorder]
-        ).train()
+        dataset = Dataset.from_list(pairs)
+        SFTTrainer(MODEL, config, train_dataset=dataset, callbacks=[recorder]).train()
 
 
 if __name__ == "__main__":

@@ -116,6 +116,7 @@ def test_a_process_that_unpickles_a_config_does_not_import_pydantic():
 
 
 def test_every_setting_has_a_description():
-    assert [
+    unfinished = [
         key for key, declared in SETTINGS.items() if not declared.description.endswith(".")
-    ] == []
+    ]
+    assert unfinished == []

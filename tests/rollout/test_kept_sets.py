@@ -50,9 +50,8 @@ def test_any_rows_in_any_order_are_packed_with_their_own_sets(seed):
     by_row = batch.split(mask)
     plain = batch.take(order[:1]).without_kept_sets()
     rows = Batch.concat([plain, batch.take(order[1:3]).only(), batch.take(order[3:])])
-    expected = np.concatenate(
-        [np.ones_like(by_row[order[0]]), *(by_row[row] for row in order[1:])]
-    )[rows.mask]
+    row_masks = [np.ones_like(by_row[order[0]]), *(by_row[row] for row in order[1:])]
+    expected = np.concatenate(row_masks)[rows.mask]
     packed = pack(rows, CPU).kept_sets
     assert np.array_equal(allowed(packed, vocabulary), expected)
     start, end = np.sort(random.integers(0, len(expected) + 1, 2))

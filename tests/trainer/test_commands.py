@@ -176,9 +176,8 @@ def test_prepare_reads_sdpos_files(tmp_path, name, answer, response):
     rows = pq.read_table(tmp_path / "out" / "test.parquet").to_pylist()
     found = [[message["content"] for message in row["prompt"]] for row in rows]
     assert found == [["S", "Q"], ["Q"]]
-    assert default_compute_score(
-        rows[0]["data_source"], response, rows[0]["reward_model"]["ground_truth"]
-    )["acc"]
+    truth = rows[0]["reward_model"]["ground_truth"]
+    assert default_compute_score(rows[0]["data_source"], response, truth)["acc"]
     with pytest.raises(UserError, match=r"not on the hub.*--source"):
         prepare.main([name, "--out", str(tmp_path)])
 

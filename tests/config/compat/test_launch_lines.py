@@ -49,9 +49,8 @@ def test_a_command_passes_or_is_refused_by_the_name_of_a_feature(launch):
     if any(re.search(SWITCHED_ON, setting, re.IGNORECASE) for setting in settings):
         with pytest.raises(UserError) as refusal:
             job_of(*arguments)
-        assert [
-            problem for problem in refusal.value.problems if not re.search(BY_NAME, problem)
-        ] == []
+        unnamed = [problem for problem in refusal.value.problems if not re.search(BY_NAME, problem)]
+        assert unnamed == []
     else:
         assert all("\n" not in note for note in setting_notes(job_of(*arguments)))
 

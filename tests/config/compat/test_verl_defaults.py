@@ -41,9 +41,8 @@ def test_every_key_passes_at_its_default_and_none_is_a_typo_at_another_value(nam
     changed = {
         key: not value if isinstance(value, bool) else "other" for key, value in written.items()
     }
-    assert [
-        problem for problem in interpret(changed, supervised)[1] if "Unknown key" in problem
-    ] == []
+    unknown = [problem for problem in interpret(changed, supervised)[1] if "Unknown key" in problem]
+    assert unknown == []
 
 
 @pytest.mark.parametrize(

@@ -60,9 +60,10 @@ def test_equivalence(answer, truth, right):
 @settings(max_examples=15)
 def test_a_fraction_equals_its_multiples_and_not_the_next_fraction(top, bottom, factor):
     answer = rf"\boxed{{\frac{{{top * factor}}}{{{bottom * factor}}}}}"
-    assert [
+    scores = [
         default_compute_score("lighteval/MATH", answer, f"{t}/{bottom}") for t in (top, top + 1)
-    ] == [1, 0]
+    ]
+    assert scores == [1, 0]
 
 
 @given(

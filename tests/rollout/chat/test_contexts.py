@@ -244,9 +244,8 @@ def test_exchanges_hold_each_request_once_and_comparing_a_request_is_linear(fold
     ]
     row = row_of_episode(episode)
     assert sum(one["sampled_tokens"] for one in exchanges) == row.mask.sum()
-    assert episode.tokenizer.backend.decode(
-        row.token_ids[: row.turn_rewards.argmax() + 1]
-    ).endswith("<1><|im_end|>")
+    rewarded = row.token_ids[: row.turn_rewards.argmax() + 1]
+    assert episode.tokenizer.backend.decode(rewarded).endswith("<1><|im_end|>")
 
 
 @pytest.mark.parametrize("place", ["message", "tool", "arguments"])

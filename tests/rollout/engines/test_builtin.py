@@ -55,9 +55,8 @@ def test_uneven_batches_give_the_log_probs_of_stock_transformers(
 
 def assert_stock_log_probs(model, requests, ended):
     for request, completion in zip(requests, ended, strict=True):
-        logits = model(torch.tensor([[*request.prompt_ids, *completion.token_ids]])).logits[
-            0, len(request.prompt_ids) - 1 : -1
-        ]
+        sequence = torch.tensor([[*request.prompt_ids, *completion.token_ids]])
+        logits = model(sequence).logits[0, len(request.prompt_ids) - 1 : -1]
         expected = logits.log_softmax(-1)[range(len(logits)), completion.token_ids]
         assert completion.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
 

@@ -92,9 +92,8 @@ def test_a_reply_can_end_only_in_its_form_wherever_it_was_paused(
     guide, is_allowed = guide_of(tokenizer, constraint), True
     for place, token in enumerate([*tokens, EOS]):
         if place % 9 == 4:
-            assert (
-                guide_of(tokenizer, constraint, tokens[:place]).next_bitmap() == guide.next_bitmap()
-            ).all()
+            rebuilt = guide_of(tokenizer, constraint, tokens[:place])
+            assert (rebuilt.next_bitmap() == guide.next_bitmap()).all()
         if not (is_allowed := allows(guide, token)):
             break
         guide.accept([token])

@@ -63,9 +63,8 @@ def test_chosen_experts_are_returned_across_resets_of_the_cache_and_new_weights(
     def run(worker):
         worker.sync_weights()
         record_tokens_as_experts(worker.generation.engine)
-        return [
-            after(worker, between) for between in ("load", "sleep", "clear_prefix_cache")
-        ] + through_a_load(worker)
+        resets = ("load", "sleep", "clear_prefix_cache")
+        return [after(worker, between) for between in resets] + through_a_load(worker)
 
     completions, _ = load().group.run(run)
     assert len(completions) == 5

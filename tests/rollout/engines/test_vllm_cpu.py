@@ -56,9 +56,8 @@ def test_a_prompt_is_prefilled_once_and_sleep_frees_the_cache(ray_cluster, tiny_
         requests = [Request(n, prompt, Sampling(4), seed=n) for n, prompt in enumerate(prompts)]
         model = stock_model(worker.training.roles["actor"].folder())
         for prompt, done in zip(prompts, complete(engine, *requests), strict=True):
-            logits = model(torch.tensor([[*prompt, *done.token_ids]])).logits[
-                0, len(prompt) - 1 : -1
-            ]
+            sequence = torch.tensor([[*prompt, *done.token_ids]])
+            logits = model(sequence).logits[0, len(prompt) - 1 : -1]
             expected = logits.log_softmax(-1)[range(4), done.token_ids].tolist()
             assert done.log_probs == pytest.approx(expected, abs=1e-4)
         assert rows == [50 + 9 + 41, 9, 9, 9]

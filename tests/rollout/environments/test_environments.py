@@ -251,9 +251,8 @@ class Deploy:
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         script = [call("submit", where=closed.getsockname()[1]), "."]
-        [trace] = run_episodes(folder, [script], f"agent.path={tmp_path}/game.py", NO_RETRY)[
-            0
-        ].traces
+        agent = f"agent.path={tmp_path}/game.py"
+        [trace] = run_episodes(folder, [script], agent, NO_RETRY)[0].traces
     assert "ConnectionRefusedError" in trace.failure and not trace.is_outage
 
 
@@ -307,15 +306,13 @@ def test_an_openenv_server(folder, tmp_path, kind, script, observations, rewards
         batch, tokenizer, requests = run_episodes(
             folder, [script * 2], options, infos=[{"reset": {"goal": 5}}] * 2
         )
-    assert [(trace.failure, trace.turn_rewards, trace.branches) for trace in batch.traces] == [
-        (None, rewards, [])
-    ] * 2
+    outcomes = [(trace.failure, trace.turn_rewards, trace.branches) for trace in batch.traces]
+    assert outcomes == [(None, rewards, [])] * 2
     assert [trace.left_unfinished for trace in batch.traces] == [kind == "mcp"] * 2
     seen = turns(tokenizer, requests[-1])[::2]
     assert "best_move" not in str(seen)
-    assert [
-        turn[: len(start)] for turn, start in zip(seen, observations, strict=True)
-    ] == observations
+    starts = [turn[: len(start)] for turn, start in zip(seen, observations, strict=True)]
+    assert starts == observations
     with pytest.raises(UserError, match="Start the server first"):
         agents_for(folder, options)
 
@@ -376,9 +373,8 @@ def test_an_openenv_server_with_a_key_and_one_session(folder, tmp_path):
             folder, [[call("answer", text="5")] * 5], *options, infos=infos
         )
     *played, dropped, done = batch.traces
-    assert [(trace.failure, trace.turn_rewards, trace.replies) for trace in played] == [
-        (None, [-1], 1)
-    ] * 4
+    outcomes = [(trace.failure, trace.turn_rewards, trace.replies) for trace in played]
+    assert outcomes == [(None, [-1], 1)] * 4
     assert "2 + 2?" in turns(tokenizer, requests[0])[0]
     assert any("max_concurrent_envs is 1" in note for trace in batch.traces for note in trace.notes)
     assert dropped.is_outage

@@ -77,9 +77,8 @@ def test_adapters_reward_models_and_teachers_that_do_not_suit(tmp_path, tiny_mod
     task, adapter = letter_task(tmp_path, tiny_model()), f"{MODEL}.lora_adapter_path"
     lora, scored = [f"{MODEL}.lora_rank=2"], ["reward_model.enable=true"]
     sibling = write_adapter(tmp_path / "sibling", tiny_model("qwen2"), target_modules=["q_proj"])
-    (
-        cut := write_adapter(tmp_path / "cut", tiny_model()) / "adapter_model.safetensors"
-    ).write_bytes(b"\1" * 99)
+    cut = write_adapter(tmp_path / "cut", tiny_model()) / "adapter_model.safetensors"
+    cut.write_bytes(b"\1" * 99)
     code = write_parquet(tmp_path / "code.parquet", [verl_row("Add", "assert 1", "apps")] * 7)
     mistakes = {
         "v_prj matches no linear layer.*Did you mean v_proj": [
@@ -150,9 +149,8 @@ def test_free_disk_is_held_against_the_checkpoints(
 ):
     """A checkpoint of this model takes 2.4 MiB."""
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free_mib * 2**20))
-    assert [
-        finding.status for finding in findings(*letter_task(tmp_path, tiny_model()))
-    ] == statuses
+    found = [finding.status for finding in findings(*letter_task(tmp_path, tiny_model()))]
+    assert found == statuses
 
 
 def test_a_template_whose_turns_end_in_a_token_that_stops_nothing(tmp_path, tiny_model):
@@ -234,9 +232,10 @@ def test_a_function_that_the_reward_model_leaves_no_row_for_is_refused(tmp_path,
     write_parquet(tmp_path / "train.parquet", [{"prompt": f"Say {n}"} for n in range(7)])
     classifier = write_classifier(tmp_path / "classifier")
     task.append(f"reward.reward_model={{enable:true,model_path:{classifier}}}")
-    assert [
+    is_named = [
         "would never be called" in one.text for one in findings(*task) if one.status == "fail"
-    ] == [True]
+    ]
+    assert is_named == [True]
     added = (
         "custom_reward_function.path=null",
         f"reward.functions=[{tmp_path}/reward.py:compute_score]",

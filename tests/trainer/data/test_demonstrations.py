@@ -69,12 +69,8 @@ def examples_of(tmp_path, model, rows, *overrides, template=None):
 def test_each_turn_is_trained_in_the_context_it_would_be_written_in(
     tmp_path, model, template, texts, expected
 ):
-    assert (
-        examples_of(
-            tmp_path, model, [{"messages": chat(*texts)}], template=template
-        ).first_as_text()[0]
-        == expected
-    )
+    examples = examples_of(tmp_path, model, [{"messages": chat(*texts)}], template=template)
+    assert examples.first_as_text()[0] == expected
 
 
 @pytest.mark.parametrize("escape_special_tokens", [False, True])

@@ -178,9 +178,8 @@ def test_a_prompt_reaches_the_model_and_an_opened_reply_is_continued(load, name)
         else:
             assert all(word in text for word in words(prompt)), (kind, text)
     for opening in ("It is ", "<think>\nLet me"):
-        text = load(
-            name, verl_row("") | {"prompt": [ASK, message("assistant", opening)]}, sft=False
-        ).first_as_text()[0]
+        row = verl_row("") | {"prompt": [ASK, message("assistant", opening)]}
+        text = load(name, row, sft=False).first_as_text()[0]
         assert "QUESTION" in text
         assert text.endswith(opening)
         assert not text.endswith(f"</think>\n\n<{opening[1:]}")

@@ -42,9 +42,8 @@ def line(tmp_path, model):
 def load(line, model):
     def load(rows, *overrides):
         config = job_of(*line(rows, *overrides))
-        return load_splits(
-            config, Tokenizer(model, config.model, learns_turn_end=config.supervised)
-        )[0]
+        tokenizer = Tokenizer(model, config.model, learns_turn_end=config.supervised)
+        return load_splits(config, tokenizer)[0]
 
     return load
 

@@ -145,9 +145,8 @@ def test_a_long_run_keeps_its_spikes_and_one_without_steps_opens(browser, tmp_pa
     write_run(tmp_path / "new", {})
     for name in ("long", "new"):
         report.main([str(tmp_path / name)])
-    [[_, steps, rewards]] = open_report(browser, tmp_path / "long" / "report.html")[0].evaluate(
-        CURVES
-    )["reward"]
+    long_page = open_report(browser, tmp_path / "long" / "report.html")[0]
+    [[_, steps, rewards]] = long_page.evaluate(CURVES)["reward"]
     assert (len(steps) <= 2000, steps[rewards.index(9)], steps[-1]) == (True, 7777, 9999)
     page, events = open_report(browser, tmp_path / "new" / "report.html")
     assert (page.inner_text("#curves"), events) == ("No step has been logged yet.", [])

@@ -135,12 +135,8 @@ def test_a_model_only_checkpoint_does_not_hide_a_full_one(run):
         {},
     )
     assert start(run) == 10
-    assert (
-        starting_checkpoint(
-            config_with(), run, ["actor"], is_finished=lambda _: True
-        ).record.progress.step
-        == 11
-    )
+    finished = starting_checkpoint(config_with(), run, ["actor"], is_finished=lambda _: True)
+    assert finished.record.progress.step == 11
 
 
 def test_a_truncated_line_costs_no_other(run):
@@ -175,9 +171,8 @@ def test_a_folder_takes_one_job_and_rewinding_loses_nothing(run):
             pass
         folder.rewind(2, "id")
         assert (folder.has_logged(2), folder.has_logged(10), start(run)) == (True, False, 2)
-    assert (run / "metrics.jsonl").read_text() + (
-        run / "attempt_1" / "metrics.jsonl"
-    ).read_text() == original
+    moved = (run / "attempt_1" / "metrics.jsonl").read_text()
+    assert (run / "metrics.jsonl").read_text() + moved == original
     assert start(run / "attempt_1") == 10
     with RunFolder(config) as folder:
         folder.rewind(None, "new")

@@ -33,9 +33,8 @@ def test_all_that_a_loss_reads_comes_back(saved, tmp_path):
 
     def plain(value):
         if isinstance(value, np.ndarray):
-            return str(value.dtype), [
-                plain(item) for item in value
-            ] if value.dtype == object else value.tolist()
+            items = list(map(plain, value)) if value.dtype == object else value.tolist()
+            return str(value.dtype), items
         if isinstance(value, dict):
             return {name: plain(item) for name, item in value.items()}
         return tuple(map(plain, value)) if isinstance(value, tuple) else value

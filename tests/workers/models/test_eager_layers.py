@@ -18,9 +18,8 @@ from workers.models.eager_layers import use_eager_layers
 
 def stock_and_replaced(family, dtype=torch.float32, **changes):
     torch.manual_seed(0)
-    stock = tf.AutoModelForCausalLM.from_config(
-        architecture(family, pad_token_id=3, **changes), dtype=dtype
-    ).eval()
+    config = architecture(family, pad_token_id=3, **changes)
+    stock = tf.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     for parameter in stock.parameters():  # A norm's ones and a bias's zeros would hide mistakes.
         parameter.data += 0.1 * torch.randn_like(parameter)
     replaced = copy.deepcopy(stock)

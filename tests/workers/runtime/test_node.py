@@ -33,9 +33,8 @@ except ModuleNotFoundError:  # This is the only error that vLLM's rotary layer t
 def test_a_broken_flash_attn_is_named_and_hidden(tmp_path, fault, cause):
     install_broken_flash_attn(tmp_path, fault)
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    report, after = subprocess.check_output(
-        [sys.executable, "-c", PROBE], env=environment, text=True
-    ).splitlines()
+    probe = [sys.executable, "-c", PROBE]
+    report, after = subprocess.check_output(probe, env=environment, text=True).splitlines()
     for part in (cause, "2.7.4+cu11torch2.4", torch.__version__, "pip uninstall flash-attn"):
         assert part in report
     assert after == "absent"
