@@ -59,7 +59,7 @@ def main() -> None:
             ]
             # The first round compiles, and in the second the heaps still grow.
             first, _, *rounds = [list(map(seconds_of, updates)) for _ in range(options.rounds + 2)]
-            compiled.training.status()
+            compiled.models.status()
     before, after = map(statistics.median, zip(*rounds, strict=True))
     print(
         "Eager and compiled, by round:",

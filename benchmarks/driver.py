@@ -7,21 +7,31 @@ from typing import Any
 
 from config.schema import Config
 from rollout.batch import Batch
-from trainer.algorithms.choice import algorithm_class, roles_of
+from trainer.algorithms.policy_gradient import OLD_POLICY, PolicyGradient
+from trainer.algorithms.registry import algorithm_class, roles_of
 from trainer.cluster.start import Workers, start_workers
 from trainer.monitoring.meter import Meter
 from workers.colocated import ColocatedWorker
 
 
 class Driver:
-    """A stand-in for the training loop, with the workers' clients and the config's algorithm."""
+    """A stand-in for the training loop, with the workers' handles and the config's algorithm."""
 
     def __init__(self, workers: Workers) -> None:
-        assert workers.training
+        assert workers.models
         self.config, self.group = workers.config, workers.group
-        self.training = workers.training
+        self.models = workers.models
         self.generator: Any = workers.generator
-        self._algorithm: Any = algorithm_class(self.config)(self.config, self.training, 1, None)
+        self._algorithm: Any = algorithm_class(self.config)(self.config, self.models)
+
+    def with_old_log_probs(self, batch: Batch) -> Batch:
+        columns = OLD_POLICY
+        if isinstance(self._algorithm, PolicyGradient):
+            columns = self._algorithm.old_policy_columns()
+        return self.models.actor.forward(batch, **columns)
+
+    def with_ref_log_probs(self, batch: Batch) -> Batch:
+        return self.models["ref"].forward(batch, ref_log_probs="log_probs")
 
     def update_actor(self, batch: Batch, lr: float) -> Meter:
         self._algorithm.update_actor(batch, lr, meter := Meter())

@@ -23,7 +23,7 @@ from rollout.engines.settings import EngineSettings
 from rollout.episodes import Episode
 from rollout.models.tiny_model import write_tiny_model
 from single_controller.base import Dispatch, register
-from trainer.algorithms.choice import roles_of
+from trainer.algorithms.registry import roles_of
 from trainer.episodes.agent_setup import service_settings
 from workers.colocated import ColocatedWorker
 
@@ -104,7 +104,7 @@ def measure(workers: Driver, options: argparse.Namespace, uses_endpoint: bool) -
     # With no stop token, all replies are equally long.
     sampling = Sampling(workers.config.data.max_response_length)
     # The engine sleeps, and forgets its cache.
-    workers.training.add_old_log_probs(Batch.of_rows([([1], [1])]))
+    workers.with_old_log_probs(Batch.of_rows([([1], [1])]))
     workers.generator.load()
     [before], start = workers.group.cpu_seconds(), time.perf_counter()
     batch = workers.generator.sample(episodes, sampling, "benchmark")

@@ -26,15 +26,15 @@ from benchmarks.shapes import SHAPES
 from config.load import load_config
 from config.schema import ACTOR, MODEL, ULYSSES, Config
 from rollout.batch import Batch
-from trainer.algorithms.choice import roles_of
+from trainer.algorithms.registry import roles_of
 from trainer.memory.estimate import Hardware, ModelMemory
 from trainer.memory.shape import Shape, shapes_of
 from workers.attention.kernels import varlen_kernel
 from workers.experts import parallel
-from workers.losses.aggregation import MiniBatchTotals
-from workers.losses.objectives import actor_objective
+from workers.losses.aggregation import Totals
+from workers.losses.objectives import actor_loss
 from workers.models import head, loading, sharded_model
-from workers.optim.learner import Learner, UpdateReport
+from workers.optim.learner import BackwardOrder, Learner
 from workers.optim.optimizer import Optimizer
 from workers.runtime.device import GIB, Device
 
@@ -184,15 +184,12 @@ def _tracked(config: Config, hardware: Hardware, shape: Shape, tokens: int) -> B
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         model.module.to_empty(device="cpu")
         optimizer = Optimizer(model.module, config.actor.optim, 1)
-        learner = Learner(
-            model,
-            optimizer,
-            functools.partial(actor_objective, config=config.actor, correction=config.correction),
-        )
+        learner = Learner(model, optimizer)
+        loss = functools.partial(actor_loss, config=config.actor, correction=config.correction)
 
         def step(micro_batches: int, after_each: Any) -> None:
             for part in model.accumulating([batch] * micro_batches):
-                learner._backward(part, MiniBatchTotals(1, 1), UpdateReport())
+                learner._backward(part, BackwardOrder(loss, Totals(1, 1), {}, 0))
                 after_each()
             optimizer.clip()
             optimizer.adamw.step()

@@ -54,7 +54,7 @@ def main() -> None:
                 ("with R3", batch),
             ):
                 gaps = np.abs(
-                    workers.training.add_old_log_probs(rows).old_log_probs - batch.sampler_log_probs
+                    workers.with_old_log_probs(rows).old_log_probs - batch.sampler_log_probs
                 )
                 print(
                     f"{name}: the gap is {gaps.mean():.4f} on average, and at most {gaps.max():.3f}"

@@ -29,17 +29,17 @@ from rollout.batch import SAMPLE_BITS, Array, Batch, Finish, RoutedExperts, obje
 from rollout.engines.settings import EngineSettings
 from rollout.replica import EngineWork, Slice, SliceResult
 from tandem_internal.machine import collect_garbage_less_often
-from trainer.algorithms.choice import roles_of
-from trainer.cluster.dispatch import planned_tokens
+from trainer.algorithms.registry import roles_of
 from trainer.cluster.generator import Generator
+from trainer.cluster.micro_batches import planned_tokens
+from trainer.cluster.models import Models
 from trainer.cluster.start import Workers
 from trainer.cluster.stop_signals import StopSignals
-from trainer.cluster.training_client import TrainingClient
 from trainer.memory.budgets import MicroBatchLimits
 from trainer.monitoring.history import History
 from trainer.run.launch import launch
 from workers.models.info import ModelInfo
-from workers.optim.learner import MiniBatch, Schedule, UpdateReport
+from workers.optim.learner import UpdateReport
 
 SEVEN_BILLION = ModelInfo(
     "flash_attn", None, token_flops=13e9, head_flops=1e9, key_flops=4e5, device_flops=7e14
@@ -254,28 +254,19 @@ class StandIns:
         now = self._clock.monotonic()
         return [call for call in calls if call.ends_at <= now]
 
-    def update_actor(
-        self, work: list[list[MiniBatch]], schedules: list[Schedule]
-    ) -> list[UpdateReport]:
-        self.version += len(schedules[0].order)
-        reports = [
-            self._remotely(self._update, *arguments)
-            for arguments in zip(work, schedules, strict=True)
-        ]
-        seconds = max(report.tokens for report in reports) * self._speeds.trained_token_s
-        (self._clock.sleep_beside_background if self._is_separate else self._clock.sleep)(seconds)
-        return reports
-
-    def compute_log_probs(self, work: list[list[Batch]]) -> list[list[Batch]]:
+    def forward(self, work: list[list[Batch]], *_: Any) -> list[list[Batch]]:
         return [list(map(_measured, micro_batches)) for micro_batches in work]
 
-    def _update(self, mini_batches: list[MiniBatch], schedule: Schedule) -> UpdateReport:
-        computed = [_measured(rows) for part in mini_batches for rows in part.micro_batches]
-        tokens = sum(len(rows.mask) for rows in computed)
-        packed = sum(map(planned_tokens, computed))
-        return UpdateReport(
-            {}, {}, tokens, [1.0] * len(schedule.order), computed, None, self.version, packed
-        )
+    def forward_backward(self, work: list[list[Batch]], *_: Any) -> list[tuple[list[Batch], int]]:
+        results = [self._remotely(_backward, micro_batches) for micro_batches in work]
+        tokens = max(sum(len(rows.mask) for rows in micro_batches) for micro_batches in work)
+        sleep = self._clock.sleep_beside_background if self._is_separate else self._clock.sleep
+        sleep(tokens * self._speeds.trained_token_s)
+        return results
+
+    def optim_step(self, *_: Any) -> list[UpdateReport]:
+        self.version += 1
+        return [UpdateReport(grad_norms=[1.0], version=self.version)] * self.world_size
 
     def _copy_to_store(self, buffer: pickle.PickleBuffer) -> None:
         self._object_store[: len(buffer.raw())] = buffer.raw()
@@ -287,6 +278,10 @@ class StandIns:
             buffers: list[pickle.PickleBuffer] = []
             answer = pickle.dumps(work(*arguments), protocol=5, buffer_callback=buffers.append)
         return pickle.loads(answer, buffers=buffers)
+
+
+def _backward(micro_batches: list[Batch]) -> tuple[list[Batch], int]:
+    return list(map(_measured, micro_batches)), sum(map(planned_tokens, micro_batches))
 
 
 def _measured(rows: Batch) -> Batch:
@@ -344,7 +339,7 @@ def _workers(
     generating = config.rollout.devices
     trainer: Any = StandIns(config, devices - generating, speeds, lengths, clock)
     engines: Any = StandIns(config, generating, speeds, lengths, clock) if generating else trainer
-    training = TrainingClient(
+    training = Models(
         trainer,
         StopSignals(),
         roles_of(config),

@@ -11,7 +11,7 @@ from torch import Tensor
 from benchmarks.phase_timer import phases, time_prefill_and_decode, timed
 from rollout.replica import ReplicaRollout
 from trainer.monitoring.logger_group import LoggerGroup
-from workers import generation, training
+from workers import generation
 from workers.models import sharded_model
 from workers.optim.learner import Learner
 from workers.optim.optimizer import Optimizer
@@ -55,8 +55,9 @@ def log_whole_step(
 
 
 timed(ReplicaRollout, "run", "engine_and_models")
-timed(training.TrainingWorker, "_infer", "engine_and_models")
-timed(Learner, "update", "engine_and_models")
+timed(sharded_model.ShardedModel, "infer", "engine_and_models")
+timed(Learner, "forward_backward", "engine_and_models")
+timed(Learner, "optim_step", "engine_and_models")
 timed(sharded_model, "pack", "packing")
 timed(sharded_model.ShardedModel, "forward", "forward")
 timed(Tensor, "backward", "backward")

@@ -119,7 +119,7 @@ def time_updates(batch: Batch) -> None:
         compare(
             "a forward pass for old log-probs",
             update(usual),
-            lambda: update(usual, usual.training.add_old_log_probs(batch))(),
+            lambda: update(usual, usual.with_old_log_probs(batch))(),
         )
         for name, (overrides, patches) in variants.items():
             with workers_with([BUILTIN, *overrides], patches) as changed:

@@ -66,7 +66,7 @@ def main() -> None:
                 )
                 for group_id in group_ids
             ]
-            workers.training.add_old_log_probs(
+            workers.with_old_log_probs(
                 Batch.of_rows([([1], [1])])
             )  # The engine sleeps, and so forgets its cache.
             workers.generator.load()

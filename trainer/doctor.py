@@ -119,7 +119,7 @@ def _job_findings(jobs: list[Config]) -> Iterator[Finding]:
 def fetch(config: Config) -> Iterator[str]:
     """Download the models and adapters, and yield where each is."""
     from rollout.models.files import adapter_folder
-    from trainer.algorithms.choice import roles_of
+    from trainer.algorithms.registry import roles_of
 
     if not config.model.path:
         raise UserError(f"{MODEL}.path is not set. Name the model to fetch.")
@@ -134,7 +134,7 @@ def fetch(config: Config) -> Iterator[str]:
 
 
 def memory_report(config: Config) -> Iterator[str]:
-    from trainer.algorithms.choice import roles_of
+    from trainer.algorithms.registry import roles_of
     from trainer.memory.advice import report
     from trainer.memory.estimate import Hardware
     from trainer.memory.plan import Planner
@@ -169,7 +169,7 @@ def config_report(config: Config) -> Iterator[str]:
 
 
 def data_report(config: Config) -> Iterator[str]:
-    from trainer.algorithms.choice import roles_of
+    from trainer.algorithms.registry import roles_of
     from trainer.checks.inputs import scorer_problems
     from trainer.data.splits import load_splits
 

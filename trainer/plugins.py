@@ -1,6 +1,6 @@
-"""What a file named in `trainer.plugins` imports to extend Tandem, and how such files are
-loaded."""
+"""What a file named in `trainer.plugins` imports to extend Tandem, and how it is loaded."""
 
+import importlib
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from rollout.chat.tool_calls import ToolCall, register_tool_parser
 from rollout.models.specs import ModelSpec, register_model_spec
 from trainer.algorithms.advantages import register_estimator
 from trainer.algorithms.columns import register_column
+from trainer.algorithms.registry import register_algorithm
 from trainer.monitoring import optional_loggers  # noqa: F401  (They are registered first, so a plugin can replace one.)
 from trainer.monitoring.callbacks import register_callback
 from trainer.monitoring.loggers import Logger, register_logger
@@ -22,6 +23,7 @@ __all__ = [
     "Logger",
     "ModelSpec",
     "ToolCall",
+    "register_algorithm",
     "register_callback",
     "register_column",
     "register_estimator",
@@ -32,6 +34,17 @@ __all__ = [
     "register_tool_parser",
     "setting",
 ]
+# These need torch, which a mistake in the overrides should not have to wait for.
+IMPORTED_ON_USE = {
+    "OnlineAlgorithm": "trainer.algorithms.base",
+    "supervised_loss": "workers.losses.objectives",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in IMPORTED_ON_USE:
+        raise AttributeError(f"trainer.plugins has no {name}.")
+    return getattr(importlib.import_module(IMPORTED_ON_USE[name]), name)
 
 
 def load_plugins(files: list[str], settings: dict[str, Any]) -> dict[str, Any]:
@@ -43,8 +56,7 @@ def load_plugins(files: list[str], settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_plugins(config: Config) -> Config:
-    """Make the plugins ready for a job, and return its config with all of their settings, so that
-    they are stored."""
+    """Load a job's plugins. Return its config with all their settings, so that those are stored."""
     return config.with_values({"plugins": load_plugins(config.trainer.plugins, config.plugins)})
 
 

@@ -5,6 +5,7 @@ import gc
 
 import transformers
 
+from config.schema import ACTOR_ROLE
 from rollout.engines.settings import EngineSettings
 from single_controller.base import Dispatch, register
 from single_controller.base.decorator import delegates_to
@@ -54,5 +55,6 @@ class ColocatedWorker(DeviceWorker):
             self.has_frozen_objects = True
         self.training = TrainingWorker(self, roles, self.offload)
         if self.generation:
-            self.generation.weight_sync = ActorWeightSync(self.training.learners["actor"])
-        return {name: ModelInfo.of(model) for name, model in self.training.models.items()}
+            self.generation.weight_sync = ActorWeightSync(self.training.learners[ACTOR_ROLE])
+        infos = {name: ModelInfo.of(model) for name, model in self.training.models.items()}
+        return {name: infos[role.shares_weights_of or name] for name, role in roles.items()}

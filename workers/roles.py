@@ -23,23 +23,12 @@ from config.schema import (
 from rollout.models.files import model_folder
 from rollout.models.meta_model import build_meta_model, read_architecture
 from rollout.tokenizer import Tokenizer
-from workers.losses.objectives import ObjectiveFunction
 
 AUTO_CLASSES = {
     "policy": AutoModelForCausalLM,
     "value": AutoModel,
     "reward": AutoModelForSequenceClassification,
 }
-
-
-@dataclass(frozen=True)
-class Training:
-    """A description of how a model learns: its loss, and the settings of its updates."""
-
-    objective: ObjectiveFunction
-    settings: UpdateConfig
-    distillation: DistillationConfig | None = None
-    """If this is set, the role "teacher" runs within each of the model's micro-batches."""
 
 
 class RoleKeys(NamedTuple):
@@ -75,11 +64,14 @@ class Role:
     model: ModelConfig
     fsdp: FrozenFsdpConfig
     keys: RoleKeys
-    training: Training | None = None
+    training: UpdateConfig | None = None
+    """The settings of its updates, if it trains."""
     follows: str | None = None
     """The role whose weights its own are a moving average of. It is saved with that role."""
     runs_within: str | None = None
     """The role within whose micro-batches it runs, and like which it is therefore sharded."""
+    teaching: DistillationConfig | None = None
+    """How its distributions are compared with those of that role, if it is its teacher."""
     shares_weights_of: str | None = None
     """The role under LoRA that serves for it without its trained adapter, so it is not loaded."""
     is_copy: bool = False
@@ -144,7 +136,7 @@ def trained_roles(roles: Roles) -> Roles:
 def saved_contents(roles: Roles) -> dict[str, list[Content]]:
     """Return the parts of a checkpoint that each trained role saves."""
     return {
-        name: role.training.settings.checkpoint.save_contents
+        name: role.training.checkpoint.save_contents
         for name, role in roles.items()
         if role.training
     }

@@ -2,23 +2,26 @@
 
 import functools
 from collections import deque
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
+
+import torch
 
 from config.errors import first_line
 from config.log import log
-from config.schema import FsdpConfig, PolicyModelConfig
+from config.schema import ACTOR_ROLE, FsdpConfig, PolicyModelConfig
 from rollout.batch import Batch
 from rollout.tokenizer import Tokenizer
 from single_controller.base import Dispatch, register
 from single_controller.base.worker import Rendezvous
+from workers.batching.prefix_tree import PrefixTree
 from workers.checkpoint.export import write_model
 from workers.checkpoint.shards import DESCRIPTION, Commit, ShardWriter, restore, state_of
 from workers.checkpoint.source import in_layout_of, write_description
 from workers.device_worker import DeviceWorker
 from workers.models.adapter_files import ADAPTER_FOLDER
 from workers.models.sharded_model import ShardedModel
-from workers.optim.learner import POLICY_COLUMNS, Learner, MiniBatch, Schedule, UpdateReport
+from workers.optim.learner import BackwardOrder, Learner, UpdateReport
 from workers.optim.optimizer import Optimizer
 from workers.optim.teacher import Teacher
 from workers.roles import Role, Roles, loaded_roles, trained_roles
@@ -37,7 +40,10 @@ class TrainingWorker:
         self._host = host
         self._offload = offload
         self._weights: dict[str, Offloadable] = {}
-        self._optimizers: dict[str, Offloadable] = {}
+        self._needed_to_train: dict[str, list[Offloadable]] = {}
+        self._updates: dict[str, ExitStack] = {}
+        """For each model within an update, what keeps it on the device until that ends."""
+        self._tokenizers: dict[str, Tokenizer] = {}
         self._links: dict[int, WeightLink] = {}
         self._writer = ShardWriter(list(trained_roles(roles)), host.device.timeout_s)
         for name, role in loaded_roles(roles).items():
@@ -50,43 +56,38 @@ class TrainingWorker:
             host.cleanup.enter_context(reusing_freed_memory())
 
     @register(Dispatch.DP_COMPUTE)
-    def compute_log_probs(self, micro_batches: list[Batch]) -> list[Batch]:
-        answers = self._infer("actor", micro_batches, POLICY_COLUMNS)
-        return (
-            answers
-            if self.models["actor"].records_choices
-            else [rows.only(*POLICY_COLUMNS) for rows in answers]
-        )
+    def forward(
+        self, micro_batches: list[Batch], name: str, columns: dict[str, str]
+    ) -> list[Batch]:
+        """Return the rows with new columns. `columns` maps each to the output that it holds."""
+        owner = self.roles[name].shares_weights_of or name
+        model = self.models[owner]
+        as_declared = nullcontext() if owner == name else model.as_reference()
+        with self._offload.computing(self._weights[owner]), as_declared:
+            return model.infer(micro_batches, columns)
 
     @register(Dispatch.DP_COMPUTE)
-    def compute_ref_log_probs(self, micro_batches: list[Batch]) -> list[Batch]:
-        """Return the rows with their `ref_log_probs`.
+    def forward_backward(
+        self, micro_batches: list[Batch], name: str, order: BackwardOrder
+    ) -> tuple[list[Batch], int]:
+        """Add to the gradient. Return the rows with the new columns, and their packed tokens."""
+        if name not in self._updates:
+            torch.manual_seed(order.seed + self._host.rank)
+            # Offloading would leave the gradients behind, and would move the weights at each step.
+            self._updates[name] = ExitStack()
+            self._updates[name].enter_context(self._on_device(name))
+        trees = [PrefixTree(rows) for rows in micro_batches if len(rows)]
+        packed_tokens = sum(tree.length + tree.branch_count for tree in trees)
+        with self._on_device(name):  # The engine may have woken since the last call.
+            return self.learners[name].forward_backward(micro_batches, order), packed_tokens
 
-        Under LoRA, the reference shares the actor's base weights.
-        """
-        columns = {"ref_log_probs": "log_probs"}
-        if (actor := self.models["actor"]).adapter:
-            with self._offload.computing(self._weights["actor"]), actor.as_reference():
-                return _answers(actor.infer(micro_batches, columns))
-        return self._infer("ref", micro_batches, columns)
-
-    @register(Dispatch.DP_COMPUTE)
-    def compute_values(self, micro_batches: list[Batch]) -> list[Batch]:
-        return self._infer("critic", micro_batches, {"values": "values"})
-
-    @register(Dispatch.DP_COMPUTE)
-    def compute_rewards(self, micro_batches: list[Batch]) -> list[Batch]:
-        return self._infer("reward", micro_batches, {"rewards": "values"})
-
-    @register(Dispatch.DP_COMPUTE)
-    def update_actor(self, mini_batches: list[MiniBatch], schedule: Schedule) -> UpdateReport:
-        with self._on_device("actor"):
-            return self.learners["actor"].update(mini_batches, schedule)
-
-    @register(Dispatch.DP_COMPUTE)
-    def update_critic(self, mini_batches: list[MiniBatch], schedule: Schedule) -> UpdateReport:
-        with self._on_device("critic"):
-            return self.learners["critic"].update(mini_batches, schedule)
+    @register(Dispatch.ONE_TO_ALL)
+    def optim_step(self, name: str, lr: float, ends_update: bool) -> UpdateReport:
+        with self._on_device(name):
+            report = self.learners[name].optim_step(lr, ends_update)
+        if ends_update:
+            self._updates.pop(name).close()
+        return report
 
     @register(Dispatch.DP_COMPUTE)
     def connect_to_replicas(
@@ -117,7 +118,7 @@ class TrainingWorker:
 
         Return why any did not get them.
         """
-        actor, host = self.learners["actor"], self._host
+        actor, host = self.learners[ACTOR_ROLE], self._host
         links = {index: link for index, link in self._links.items() if index in replicas}
         weights = actor.model.full_weights(checkpoint_names)
         return send(
@@ -130,16 +131,15 @@ class TrainingWorker:
         )
 
     @register(Dispatch.ONE_TO_ALL)
-    def export_actor(self, target: Path) -> bool:
-        """Write the actor as a Hugging Face folder, and return whether that succeeded."""
-        role = self.roles["actor"]
-        weights = self.models["actor"].full_weights(checkpoint_names=False)
+    def export(self, name: str, target: Path) -> bool:
+        """Write a model as a Hugging Face folder, and return whether that succeeded."""
+        role = self.roles[name]
+        weights = self.models[name].full_weights(checkpoint_names=False)
         try:
             if self._host.rank == 0:
                 meta_model = role.meta_model(self._host.device.dtype)
-                write_model(
-                    in_layout_of(role.folder(), meta_model, weights), self._describe_actor, target
-                )
+                stored = in_layout_of(role.folder(), meta_model, weights)
+                write_model(stored, functools.partial(self._describe, name), target)
         except OSError as error:
             log.warning("warning: %s could not be written: %s", target, error)
             return False
@@ -154,10 +154,11 @@ class TrainingWorker:
     ) -> None:
         """Copy each role's `contents` to host memory, and write them in the background."""
         states = {name: state_of(self.learners[name], parts) for name, parts in contents.items()}
-        adapter, adapter_weights = self.models["actor"].adapter, self.models["actor"].full_adapter()
+        adapter = self.models[ACTOR_ROLE].adapter
+        adapter_weights = self.models[ACTOR_ROLE].full_adapter()
 
         def describe(actor_folder: Path) -> None:
-            self._describe_actor(actor_folder / DESCRIPTION)
+            self._describe(ACTOR_ROLE, actor_folder / DESCRIPTION)
             if adapter:
                 adapter.write(adapter_weights, actor_folder / ADAPTER_FOLDER)
 
@@ -187,36 +188,25 @@ class TrainingWorker:
 
     def _add_learner(self, name: str, role: Role) -> None:
         assert role.training and isinstance(role.fsdp, FsdpConfig)
-        model = self.models[name]
-        settings = role.training.settings
-        distillation = role.training.distillation
-        optimizer = Optimizer(
-            model.module, settings.optim, settings.grad_clip, role.fsdp.offload_policy
-        )
-        teacher = Teacher(self.models["teacher"], model, distillation) if distillation else None
-        self.learners[name] = Learner(model, optimizer, role.training.objective, teacher)
+        model, settings = self.models[name], role.training
+        stays_on_host = role.fsdp.offload_policy
+        optimizer = Optimizer(model.module, settings.optim, settings.grad_clip, stays_on_host)
+        self.learners[name] = learner = Learner(model, optimizer)
         key = f"{role.keys.fsdp}.optimizer_offload"
-        self._optimizers[name] = self._offload.add(optimizer, key, role.fsdp.optimizer_offload)
+        state = self._offload.add(optimizer, key, role.fsdp.optimizer_offload)
+        self._needed_to_train[name] = [self._weights[name], state]
+        for other, guest in self.roles.items():
+            if guest.runs_within == name and guest.teaching:
+                learner.teacher = Teacher(self.models[other], model, guest.teaching)
+                self._needed_to_train[name].append(self._weights[other])
 
     def _on_device(self, name: str) -> AbstractContextManager[None]:
-        """Keep all that an update of this role needs on the device."""
-        teacher = [self._weights["teacher"]] if self.learners[name].teacher else []
-        return self._offload.computing(self._weights[name], self._optimizers[name], *teacher)
+        return self._offload.computing(*self._needed_to_train[name])
 
-    def _infer(self, name: str, micro_batches: list[Batch], columns: dict[str, str]) -> list[Batch]:
-        with self._offload.computing(self._weights[name]):
-            return _answers(self.models[name].infer(micro_batches, columns))
-
-    @functools.cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return self.roles["actor"].tokenizer()
-
-    def _describe_actor(self, target: Path) -> None:
-        model = self.roles["actor"].model
-        assert isinstance(model, PolicyModelConfig)
-        write_description(model, self._tokenizer, self._host.device.dtype, target)
-
-
-def _answers(micro_batches: list[Batch]) -> list[Batch]:
-    """Return the rows without their large inputs, which the driver still has."""
-    return [rows.without_images().without_kept_sets() for rows in micro_batches]
+    def _describe(self, name: str, target: Path) -> None:
+        """Write the files of a Hugging Face folder other than the weights."""
+        role = self.roles[name]
+        assert isinstance(role.model, PolicyModelConfig)
+        if name not in self._tokenizers:
+            self._tokenizers[name] = role.tokenizer()
+        write_description(role.model, self._tokenizers[name], self._host.device.dtype, target)

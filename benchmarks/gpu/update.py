@@ -20,7 +20,7 @@ from config.schema import ACTOR, MODEL, ROLLOUT
 from rollout.batch import Batch
 from rollout.engines.base import Sampling
 from rollout.episodes import Episode
-from trainer.algorithms.choice import roles_of
+from trainer.algorithms.registry import roles_of
 from trainer.memory.estimate import Estimate, Hardware
 from trainer.memory.shape import shapes_of
 from workers.runtime.device import GIB
@@ -126,7 +126,7 @@ def check_update(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
             failures.append("a batch of other lengths was compiled anew")
         if not np.isfinite(metrics["actor/grad_norm"]):
             failures.append("the gradient is not finite")
-        model, config, peak = workers.training.models["actor"], workers.config, machine.peak_flops()
+        model, config, peak = workers.models["actor"].info, workers.config, machine.peak_flops()
         flops = model.update_flops(batch) / seconds
         return {
             **_speed(batch, seconds),
@@ -134,8 +134,8 @@ def check_update(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
             "share_of_measured_rate": flops / model.device_flops,
             "kernel": model.kernel,
             "token_budget": config.actor.ppo_max_token_len_per_gpu,
-            "largest_micro_batch": workers.training.dispatcher.last_sizes
-            and workers.training.dispatcher.last_sizes.largest,
+            "largest_micro_batch": workers.models.planner.last
+            and workers.models.planner.last.largest,
             "gradient_checkpointing": bool(config.model.enable_gradient_checkpointing),
             **memory,
             **_estimates(workers),
@@ -175,12 +175,12 @@ def _speed(batch: Batch, seconds: float) -> dict[str, float]:
 
 def _estimates(workers: Driver) -> dict[str, float]:
     """Of an update's tensors, for a micro-batch that fills the budget and for the largest one."""
-    if machine.device() != "cuda" or not workers.training.dispatcher.last_sizes:
+    if machine.device() != "cuda" or not workers.models.planner.last:
         return {}
     device, shapes = _worker(workers).device, shapes_of(roles_of(workers.config))
     hardware = Hardware(1, device.capacity, device.dtype.itemsize, taken=0)
     as_run = workers.config.with_values(
-        {f"{ACTOR}.ppo_max_token_len_per_gpu": workers.training.dispatcher.last_sizes.largest}
+        {f"{ACTOR}.ppo_max_token_len_per_gpu": workers.models.planner.last.largest}
     )
     return {
         name: sum(Estimate(config, roles_of(config), shapes, hardware).phases()["update"].values())
@@ -193,7 +193,7 @@ def _estimates(workers: Driver) -> dict[str, float]:
 
 
 def _fallbacks(workers: Driver, compiled: bool) -> Iterator[str]:
-    model, device = workers.training.models["actor"], _worker(workers).device
+    model, device = workers.models["actor"].info, _worker(workers).device
     if model.unpackable_because:
         yield f"the model was not packed, since {model.unpackable_because}"
     elif device.is_gpu and model.kernel == "sdpa":

@@ -1,13 +1,12 @@
 """Find mistakes that show only when several settings are read together."""
 
 import math
-import string
 from collections.abc import Iterator
 
+from config.checks import distillation
 from config.errors import UserError
 from config.schema import (
     ACTOR,
-    DISTILLATION,
     EXPERT_PARALLEL,
     FSDP_SECTIONS,
     MODE,
@@ -18,12 +17,6 @@ from config.schema import (
     Config,
 )
 from config.schema.rejection import rejection_rules
-
-TEMPLATE_FIELDS = {
-    "reprompt_template": ("prompt", "solution", "feedback"),
-    "solution_template": ("successful_previous_attempt",),
-    "feedback_template": ("feedback_raw",),
-}
 
 
 def conflicts(config: Config) -> Iterator[str]:
@@ -52,7 +45,7 @@ def conflicts(config: Config) -> Iterator[str]:
             f"{REWARD_MODEL}.model_path is not set. Name a sequence classifier on the hub, or its "
             "folder."
         )
-    yield from _distillation_conflicts(config)
+    yield from distillation.conflicts(config)
     yield from _agent_conflicts(config)
     yield from _weight_conflicts(config)
     yield from _expert_conflicts(config)
@@ -254,58 +247,5 @@ def _agent_conflicts(config: Config) -> Iterator[str]:
     chosen = [name for name in ("command", "path", "openenv_url") if getattr(agent, name)]
     if len(chosen) > 1:
         yield f"{key}.{' and .'.join(chosen)} each name an agent. Set one of them."
-    elif chosen and not agent.path:
-        if rollout.has_tools:
-            yield f"{key}.{chosen[0]} brings its own tools. Remove those of {ROLLOUT}.multi_turn."
-        if config.distillation and not config.distillation.teacher_path:
-            yield (
-                f"SDPO gives its teacher hints in the row's prompt, but with {key}.{chosen[0]} the "
-                f"agent writes the prompt. Set {DISTILLATION}.teacher_path, or use another loss."
-            )
-    if agent.images and config.distillation:
-        yield f"Distillation does not take images. Turn {key}.images off, or use another loss."
-
-
-def _distillation_conflicts(config: Config) -> Iterator[str]:
-    if not (distillation := config.distillation):
-        return
-    clashes = {
-        f"{ACTOR}.use_kl_loss": "the teacher takes the reference model's place",
-        "algorithm.use_kl_in_reward": (
-            "it reads no token rewards, and the teacher takes the reference model's place"
-        ),
-        "algorithm.rollout_correction.bypass_mode": "bypass mode has its own loss",
-    }
-    for key, reason in clashes.items():
-        if config.value(key):
-            yield f"SDPO cannot run with {key}=true, since {reason}. Turn it off."
-    if not distillation.full_logit_distillation and distillation.alpha != 1:
-        yield (
-            "With full_logit_distillation=false, only reverse KL is possible. Set "
-            f"{DISTILLATION}.alpha=1."
-        )
-    has_no_demonstration = config.rollout.n == 1 and distillation.dont_reprompt_on_self_success
-    if has_no_demonstration and not (
-        distillation.teacher_path or distillation.include_environment_feedback
-    ):
-        yield (
-            f"SDPO's teacher would see neither a demonstration nor feedback. Set {ROLLOUT}.n to 2 "
-            "or more."
-        )
-    for name, fields in TEMPLATE_FIELDS.items():
-        template = getattr(distillation, name)
-        try:
-            placeholders = [
-                part for part in string.Formatter().parse(template) if part[1] is not None
-            ]
-            is_valid = all(
-                field in fields and not (spec or conversion)
-                for _, field, spec, conversion in placeholders
-            )
-        except ValueError:
-            is_valid = False
-        if not is_valid:
-            listed = ", ".join(f"{{{field}}}" for field in fields)
-            yield (
-                f"{DISTILLATION}.{name} may hold only the fields {listed}. Double any other brace."
-            )
+    elif chosen and not agent.path and rollout.has_tools:
+        yield f"{key}.{chosen[0]} brings its own tools. Remove those of {ROLLOUT}.multi_turn."

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from config.checks import distillation
 from config.compat.older_names import GLOBAL_MICRO_BATCH_KEYS
 from config.key_patterns import matches
 from config.schema import (
     ACTOR,
-    DISTILLATION,
     MODE,
     MODEL,
     REF,
@@ -43,7 +43,7 @@ def without_effect(
         *further_rules,
         *_mode_rules(config),
         *_model_rules(config, needs_reference),
-        *_distillation_rules(config),
+        *distillation.effect_rules(config),
         *_rules(config, needs_reference),
     ]
     for pattern, has_effect, switch in rules:
@@ -124,23 +124,6 @@ def _model_rules(config: Config, needs_reference: bool) -> Iterator[Rule]:
         "reward.code_execution.*",
         config.reward.code_execution.enable,
         "reward.code_execution.enable=true",
-    )
-
-
-def _distillation_rules(config: Config) -> Iterator[Rule]:
-    yield f"{DISTILLATION}.*", bool(config.distillation), f"{ACTOR}.policy_loss.loss_mode=sdpo"
-    distillation = config.actor.self_distillation
-    uses_logits = distillation.full_logit_distillation
-    yield (
-        f"{DISTILLATION}.distillation_*",
-        uses_logits,
-        f"{DISTILLATION}.full_logit_distillation=true",
-    )
-    self_only = "{teacher_regularization,teacher_update_rate,success_*,*reprompt*,*demonstration,*feedback*,solution_*}"  # noqa: E501
-    yield (
-        f"{DISTILLATION}.{self_only}",
-        not distillation.teacher_path,
-        f"removing {DISTILLATION}.teacher_path",
     )
 
 

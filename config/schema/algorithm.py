@@ -89,6 +89,9 @@ class RolloutCorrectionConfig:
 class AlgorithmConfig:
     """The `algorithm` section, which says how rewards become advantages."""
 
+    name: str | None = setting(None)
+    """Algorithm that a file in trainer.plugins has registered; null is the built-in one that the
+    estimator and the loss describe."""
     adv_estimator: str = setting("gae")
     """Advantage estimator, such as gae, grpo, rloo, remax or reinforce_plus_plus; gae trains a
     critic."""
@@ -112,6 +115,14 @@ class AlgorithmConfig:
     filter_groups: FilterGroupsConfig = section(FilterGroupsConfig)
     rollout_budget: RolloutBudgetConfig = section(RolloutBudgetConfig)
     rollout_correction: RolloutCorrectionConfig = section(RolloutCorrectionConfig)
+
+    @property
+    def reads_old_log_probs(self) -> bool:
+        """Whether the rewards or their correction need the old log-probs before the update."""
+        correction = self.rollout_correction
+        in_reward = self.use_kl_in_reward and not correction.bypass_mode
+        normalizes = correction.uses_importance_weights and correction.rollout_is_batch_normalize
+        return in_reward or bool(correction.rollout_rs) or normalizes
 
     @property
     def filter_key(self) -> str | None:

@@ -129,6 +129,29 @@ class Config:
         return self.algorithm.rollout_correction
 
     @property
+    def algorithm_name(self) -> str:
+        """The registered name of the run's algorithm. The command or the loss may choose it."""
+        if self.supervised:
+            return "sft"
+        return self.algorithm.name or ("distillation" if self.distillation else "policy_gradient")
+
+    @property
+    def trains_on_images(self) -> bool:
+        """Whether the algorithm takes rows with images. A teacher's prompts cannot hold any."""
+        return not self.distillation
+
+    @property
+    def reads_advantages(self) -> bool:
+        """Whether the estimator's work is used. A plugin's algorithm may use it."""
+        return not (self.supervised or self.distillation)
+
+    @property
+    def has_own_judge(self) -> bool:
+        """Whether a reward function, an agent or a teacher judges a row without a ground truth."""
+        has_teacher = bool(self.distillation and self.distillation.teacher_path)
+        return self.reward.is_custom or self.rollout.agent.is_custom or has_teacher
+
+    @property
     def distillation(self) -> DistillationConfig | None:
         """SDPO's settings, or None if the policy loss is not SDPO."""
         return self.actor.self_distillation if self.actor.policy_loss.loss_mode == "sdpo" else None
@@ -186,20 +209,6 @@ class Config:
     def needs_reference(self) -> bool:
         """Whether a KL term needs the reference model."""
         return self.actor.use_kl_loss or self.algorithm.use_kl_in_reward
-
-    @property
-    def needs_old_log_prob_pass(self) -> bool:
-        """Whether the old log-probs are read before the loss.
-
-        Otherwise the actor's update computes them itself.
-        """
-        correction = self.correction
-        in_reward = self.algorithm.use_kl_in_reward and not correction.bypass_mode
-        return (
-            in_reward
-            or bool(correction.rollout_rs)
-            or (correction.uses_importance_weights and correction.rollout_is_batch_normalize)
-        )
 
 
 SETTINGS = dict(settings_of(Config))

@@ -58,10 +58,10 @@ def test_a_few_small_steps_raise_the_objective_as_in_fp32(published):
     batch, gains = training_batch(), []
     for options in ([FP32], [BF16], [BF16, f"{ACTOR}.fsdp_config.model_dtype=bf16"]):
         with local_workers(published, *options) as workers:
-            before = workers.training.add_old_log_probs(batch).old_log_probs
+            before = workers.with_old_log_probs(batch).old_log_probs
             for _ in range(3):
                 workers.update_actor(batch, lr=RATE)
-            after = workers.training.add_old_log_probs(batch).old_log_probs
+            after = workers.with_old_log_probs(batch).old_log_probs
         gains.append(((after - before) * batch.advantages)[batch.mask].mean())
     assert gains[0] > 0 and gains[1:] == pytest.approx([gains[0]] * 2, rel=0.15)
 

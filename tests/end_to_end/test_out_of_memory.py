@@ -17,8 +17,8 @@ from tests.support.launches import (
     train,
 )
 from tests.support.simulated_cuda import simulated_cuda
-from trainer.algorithms.choice import roles_of
-from trainer.memory.budgets import MicroBatchSizes
+from trainer.algorithms.registry import roles_of
+from trainer.memory.budgets import PlannedPass
 from trainer.memory.out_of_memory import OutOfMemoryError
 from workers.colocated import ColocatedWorker
 
@@ -141,12 +141,12 @@ def test_on_a_simulated_gpu_that_is_really_too_small(tmp_path, tiny_model, messa
     ("phase", "sizes", "changed"),
     [
         (
-            "update_actor",
+            "forward_backward",
             (9000, 900),
             {BUDGET: 4500, "ref.param": True, "critic.param": True, "critic.optimizer": True},
         ),
         (
-            "update_actor",
+            "forward_backward",
             (9000, 9000),
             {"ref.param": True, "critic.param": True, "critic.optimizer": True},
         ),
@@ -174,7 +174,7 @@ def test_on_a_gpu_each_phase_changes_what_it_can_gain_from(phase, sizes, changed
         WorkerError("", 0, phase, Fault.MEMORY),
         config,
         roles_of(config),
-        sizes and MicroBatchSizes(*sizes),
+        sizes and PlannedPass("actor", True, *sizes),
     )
 
     def short(key):

@@ -102,12 +102,12 @@ def test_stale_weights_in_the_engine_fail_it(tmp_path, tiny_model):
 def test_a_failure_ends_in_the_table_and_keeps_the_logs(tmp_path, tiny_model):
     class Broken(ColocatedWorker):
         @register(Dispatch.DP_COMPUTE)
-        def update_actor(self, *_):
+        def forward_backward(self, *_):
             raise KeyError("a | b")
 
     lines = []
     with pytest.raises(
-        RunError, match=r"(?s)failed at update.*in update_actor.*logs are kept in (\S+)"
+        RunError, match=r"(?s)failed at update.*in forward_backward.*logs are kept in (\S+)"
     ) as error:
         lines.extend(rehearsal(job_of(*letter_task(tmp_path, tiny_model())), Broken))
     results = [line.split("|")[2].strip() for line in lines[-4:]]

@@ -83,7 +83,7 @@ def test_stopped_by_signals_and_resumed_across_an_epochs_end(job, undisturbed, t
         time.sleep(2)
 
     # The first stop comes during an update, which is finished. The second abandons a rollout.
-    worker = faulty_worker(tmp_path, {("update_critic", 1): stop, ("generate", 4): stop})
+    worker = faulty_worker(tmp_path, {("forward_backward critic", 1): stop, ("generate", 4): stop})
     for saved in (1, 3):
         with pytest.raises(TemporaryError, match=f"Stopped by SIGUSR1. Step {saved} is saved"):
             launch(job(tmp_path), worker)
@@ -167,14 +167,14 @@ def die_while_idle():
 EACH_PHASE = {
     ("sync_weights", 2): die,
     ("generate", 2): die,
-    ("compute_log_probs", 3): die,
-    ("compute_ref_log_probs", 3): die,
-    ("compute_values", 4): die,
-    ("update_critic", 4): die,
+    ("forward actor", 3): die,
+    ("forward ref", 3): die,
+    ("forward critic", 4): die,
+    ("forward_backward critic", 4): die,
     ("start_checkpoint", 4): die,
     ("status", 5): die_while_idle,
-    ("update_actor", 5): freeze,
-    ("export_actor", 6): die,
+    ("optim_step actor", 5): freeze,
+    ("export", 6): die,
 }
 
 
@@ -182,7 +182,7 @@ EACH_PHASE = {
     ("faults", "options"),
     [
         (
-            {("update_actor", 2): die, ("generate", 5): freeze},
+            {("forward_backward actor", 2): die, ("generate", 5): freeze},
             ["trainer.save_freq=3", "trainer.max_restarts=1"],
         ),
         pytest.param(
@@ -216,7 +216,7 @@ def test_an_exception_is_not_retried_and_a_save_under_way_is_finished(job, tmp_p
 
 @pytest.mark.slow
 def test_restarts_are_bounded(job, tmp_path):
-    worker = faulty_worker(tmp_path, {("generate", 2): die, ("update_actor", 2): die})
+    worker = faulty_worker(tmp_path, {("generate", 2): die, ("forward_backward actor", 2): die})
     with pytest.raises(RunError, match=r"The 1 restart.* are used up"):
         launch(job(tmp_path, "trainer.n_gpus_per_node=1", "trainer.max_restarts=1"), worker)
 

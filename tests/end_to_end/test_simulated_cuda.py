@@ -128,7 +128,7 @@ def test_attention_sinks_run_on_the_variable_length_kernel(tiny_model):
         simulated_cuda(),
         local_workers(tiny_model("gpt_oss"), CUDA, "trainer.precision=bf16") as workers,
     ):
-        assert workers.training.models["actor"].kernel == "varlen"
+        assert workers.models["actor"].info.kernel == "varlen"
         assert workers.update_actor(batch, lr=0)["actor/grad_norm"] > 0
 
 
@@ -198,7 +198,7 @@ def test_a_micro_batch_never_waits_for_the_device(tiny_model):
     for rows in (13, 4):
         options = ["trainer.precision=bf16", f"{ACTOR}.ppo_micro_batch_size_per_gpu={rows}"]
         with simulated_cuda() as gpu, local_workers(tiny_model("qwen3"), CUDA, *options) as workers:
-            batch = workers.training.add_old_log_probs(batch_with_advantages())
+            batch = workers.with_old_log_probs(batch_with_advantages())
             workers.update_actor(batch, lr=0)
             gpu.waits.clear()
             workers.update_actor(batch, lr=0)
@@ -216,6 +216,7 @@ def test_a_worker_thaws_what_it_has_frozen_and_so_gives_all_memory_back(tmp_path
 
 def test_offload_goes_through_pinned_memory_and_copies_frozen_weights_out_once(tiny_model):
     options = [f"{ACTOR}.use_kl_loss=true", "actor_rollout_ref.ref.fsdp_config.param_offload=true"]
+    options.append(f"{ACTOR}.ppo_epochs=2")  # Nothing may move between the calls of one update.
     with (
         simulated_cuda() as gpu,
         local_workers(tiny_model(), CUDA, *options, f"{ACTOR}.fsdp_config={OFFLOAD}") as workers,
@@ -224,9 +225,7 @@ def test_offload_goes_through_pinned_memory_and_copies_frozen_weights_out_once(t
         weights = sum(parameter.nbytes for parameter in reference.parameters())
         for _ in range(2):
             gpu.copied.clear()
-            workers.update_actor(
-                workers.training.add_ref_log_probs(batch_with_advantages()), lr=0.1
-            )
+            workers.update_actor(workers.with_ref_log_probs(batch_with_advantages()), lr=0.1)
         assert gpu.allocated < weights / 10
     # The actor's weights and Adam's two moments go both ways, and the reference model only to the
     # device.

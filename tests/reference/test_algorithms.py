@@ -20,9 +20,9 @@ from trainer.data.examples import Example
 from trainer.episodes.failed_episodes import FailedEpisodes
 from trainer.episodes.scoring import Rewards
 from trainer.monitoring.meter import Meter
-from workers.losses.aggregation import MiniBatchTotals, Rows, aggregate
+from workers.losses.aggregation import Rows, Totals, aggregate
 from workers.losses.kl import kl_estimate
-from workers.losses.objectives import actor_objective, critic_objective
+from workers.losses.objectives import actor_loss, critic_loss
 from workers.models.distillation_head import divergence, sampled_token_loss, top_k_divergence
 
 pytestmark = pytest.mark.reference
@@ -54,7 +54,7 @@ def batch_of(inputs):
 
 
 def totals_of(batch):
-    return MiniBatchTotals(int(batch.mask.sum()), int(batch.trainable.sum()))
+    return Totals(int(batch.mask.sum()), int(batch.trainable.sum()))
 
 
 def variable(values):
@@ -66,8 +66,8 @@ def outputs_of(objective, batch, name, tensor):
     return {
         "pg_clipfrac_lower": 0,
         **means,
-        "loss": objective.loss,
-        name: torch.autograd.grad(objective.loss, tensor)[0],
+        "loss": objective.value,
+        name: torch.autograd.grad(objective.value, tensor)[0],
     }
 
 
@@ -80,12 +80,8 @@ def policy_loss(params, inputs, name):
     batch, log_probs = batch_of(inputs), variable(inputs["log_prob"])
     config = schema.ActorConfig(policy_loss=PolicyLossConfig(name), **params)
     # verl's geo_mean counts rows without a trained token, which never reach Tandem's update.
-    totals = (
-        MiniBatchTotals(int(batch.mask.sum()), len(batch))
-        if name == "geo_mean"
-        else totals_of(batch)
-    )
-    objective = actor_objective(
+    totals = Totals(int(batch.mask.sum()), len(batch)) if name == "geo_mean" else totals_of(batch)
+    objective = actor_loss(
         {"log_probs": log_probs}, batch, totals, config, schema.RolloutCorrectionConfig()
     )
     return outputs_of(objective, batch, "grad_log_prob", log_probs)
@@ -119,7 +115,7 @@ def sdpo_loss(params, inputs):
         self_distillation=own,
         loss_agg_mode=params["loss_agg_mode"],
     )
-    objective = actor_objective(
+    objective = actor_loss(
         outputs, batch, totals_of(batch), config, schema.RolloutCorrectionConfig()
     )
     return outputs_of(objective, batch, f"grad_student_{kind}log_probs", student)
@@ -127,7 +123,7 @@ def sdpo_loss(params, inputs):
 
 def value_loss(params, inputs):
     batch, values = batch_of(inputs), variable(inputs["vpreds"])
-    objective = critic_objective(
+    objective = critic_loss(
         {"values": values}, batch, totals_of(batch), schema.CriticConfig(**params)
     )
     return outputs_of(objective, batch, "grad_vpreds", values)
@@ -136,7 +132,7 @@ def value_loss(params, inputs):
 def agg_loss(params, inputs):
     batch, losses = batch_of(inputs), variable(inputs["loss_mat"])
     own = totals_of(batch)
-    totals = MiniBatchTotals(
+    totals = Totals(
         params.get("batch_num_tokens", own.tokens), params.get("global_batch_size", own.rows)
     )
     loss = params.get("dp_size", 1) * aggregate(

@@ -19,25 +19,28 @@ ShardWriter._commit = lambda *arguments: (time.sleep(8), commit(*arguments))
 
 
 def faulty_worker(folder, faults):
-    """`faults` maps a method and a step to what the last rank then does, once.
+    """`faults` maps a call and a step to what the last rank then does, once.
 
-    The step is read off the metrics.
+    A call is a method, or a method and a model: "forward ref". The step is read off the metrics.
     """
 
-    def hooked(name):
-        @functools.wraps(getattr(ColocatedWorker, name))
+    def hooked(method):
+        @functools.wraps(getattr(ColocatedWorker, method))
         def call(worker, *arguments):
             metrics = folder / "run" / "metrics.jsonl"
             step = len(metrics.read_text().splitlines()) if metrics.exists() else 0
-            met = Path(folder, f"met_{name}_{step}")
-            if (name, step) in faults and worker.rank == worker.world_size - 1 and not met.exists():
-                met.touch()
-                faults[name, step]()
-            return getattr(ColocatedWorker, name)(worker, *arguments)
+            for name in (method, *(f"{method} {one}" for one in arguments if isinstance(one, str))):
+                met = Path(folder, f"met_{name}_{step}")
+                is_last_rank = worker.rank == worker.world_size - 1
+                if (name, step) in faults and is_last_rank and not met.exists():
+                    met.touch()
+                    faults[name, step]()
+            return getattr(ColocatedWorker, method)(worker, *arguments)
 
         return call
 
-    return type("FaultyWorker", (ColocatedWorker,), {name: hooked(name) for name, _ in faults})
+    methods = {name.split()[0] for name, _ in faults}
+    return type("FaultyWorker", (ColocatedWorker,), {method: hooked(method) for method in methods})
 
 
 def die():

@@ -1,5 +1,6 @@
 """A worker whose engine sleeps and refuses as vLLM does on a GPU."""
 
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -80,14 +81,18 @@ class StrictWorker(ColocatedWorker):
                 "a model computed while the engine held the memory"
             )
 
-        def poisoned(*inputs):
-            result = roles["actor"].training.objective(*inputs)
-            self.updates += 1
-            return type(result)(result.loss * torch.nan) if self.updates == 2 else result
-
         require_room()
         models = super().load_models(roles)
         for model in self.training.models.values():
             model.module.register_forward_pre_hook(require_room)
-        self.training.learners["actor"].objective = poisoned
         return models
+
+    @register(Dispatch.DP_COMPUTE)
+    def forward_backward(self, micro_batches, name, order):
+        def poisoned(*inputs):
+            result = order.loss(*inputs)
+            self.updates += name == "actor"
+            is_chosen = name == "actor" and self.updates == 2
+            return type(result)(result.value * torch.nan) if is_chosen else result
+
+        return super().forward_backward(micro_batches, name, replace(order, loss=poisoned))

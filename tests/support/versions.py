@@ -39,7 +39,7 @@ def assert_each_version_has_its_log_probs(workers, episodes, sampling, tolerance
 
     Stock transformers then scores each token with the weights of its version.
     """
-    generator, training, ended = workers.generator, workers.training, []
+    generator, ended = workers.generator, []
     lesson = Batch.of_rows([([5, 6], [7, 8, 9]), ([5, 6], [9, 8])])
     lesson = lesson.with_columns(
         advantages=np.array([1, 1, 1, -1, -1], dtype=np.float32), sampler_log_probs=np.full(5, -6.0)
@@ -51,7 +51,7 @@ def assert_each_version_has_its_log_probs(workers, episodes, sampling, tolerance
         Replica, "start_slice", lambda replica, order: start_slice(replica, short(order))
     ):
         while waiting or generator.is_running:
-            weights[training.weight_version] = workers.group.run(stock_weights)[0]
+            weights[workers.models.actor.version] = workers.group.run(stock_weights)[0]
             generator.load()
             # The same prompts come again under newer weights, and must not find their prefixes
             # cached.
@@ -65,7 +65,7 @@ def assert_each_version_has_its_log_probs(workers, episodes, sampling, tolerance
     assert any(len(set(row)) > 1 for row in batch.split(batch.weight_versions)), (
         "no response spans two versions"
     )
-    model = stock_model(training.roles["actor"].folder())
+    model = stock_model(workers.models.roles["actor"].folder())
     if generator.settings.keeps_kv_cache:
         prompts = {episode.id: episode.prompt.token_ids for episode in episodes}
         rows = zip(

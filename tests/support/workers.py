@@ -13,11 +13,11 @@ from rollout.engines.settings import EngineSettings
 from rollout.engines.vllm.arguments import vllm_environment
 from single_controller.base import Dispatch, register
 from tests.support.launches import MODEL, ROLLOUT, config_with
-from trainer.algorithms.choice import roles_of
+from trainer.algorithms.registry import roles_of
 from trainer.cluster.generator import Generator
+from trainer.cluster.models import Models
 from trainer.cluster.start import Workers
 from trainer.cluster.stop_signals import StopSignals
-from trainer.cluster.training_client import TrainingClient
 from trainer.memory.budgets import MicroBatchLimits
 from workers.colocated import ColocatedWorker
 from workers.runtime.device import Device
@@ -124,9 +124,7 @@ def open_workers(count, first_on_path=None):
             roles, stop = roles_of(config), StopSignals()
             engine = EngineSettings.of(config, config.rollout.name) if config.needs_engine else None
             models = group.start_over(config.trainer.precision, engine, roles)[0]
-            training = TrainingClient(
-                group, stop, roles, models, MicroBatchLimits.of(config, roles)
-            )
+            training = Models(group, stop, roles, models, MicroBatchLimits.of(config, roles))
             return Driver(
                 Workers(config, group, training, engine and Generator(group, stop, engine))
             )

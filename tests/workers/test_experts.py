@@ -31,11 +31,7 @@ def load(request, ray_cluster):
 
 
 def log_prob_gap(workers, model, batch, column="old_log_probs"):
-    add = (
-        workers.training.add_old_log_probs
-        if column == "old_log_probs"
-        else workers.training.add_ref_log_probs
-    )
+    add = workers.with_old_log_probs if column == "old_log_probs" else workers.with_ref_log_probs
     expected = naive.log_probs_and_entropy(model, batch)[0] * naive.padded(batch, batch.mask)
     return (naive.padded(batch, getattr(add(batch), column)) - expected).abs().max()
 
@@ -150,7 +146,7 @@ def test_an_adapter_on_experts_is_pefts(load, tiny_model, tmp_path, family, size
         actor.adapter.write(actor.full_adapter(), tmp_path / f"adapter_{worker.rank}")
 
     workers.group.run(write)
-    workers.training.export_actor(tmp_path / "merged")
+    workers.models.actor.export(tmp_path / "merged")
     assert (
         log_prob_gap(workers, stock_adapted(stock_model(model), tmp_path / "adapter_0"), batch)
         < 1e-4
@@ -177,9 +173,7 @@ def test_a_new_adapter_on_experts_and_routers_trains_in_bf16_and_reaches_the_eng
     workers.update_actor(
         batch.with_columns(advantages=np.ones(len(batch.mask), np.float32)), lr=0.05
     )
-    moved = np.abs(
-        workers.training.add_old_log_probs(batch).old_log_probs - batch.old_log_probs
-    ).mean()
+    moved = np.abs(workers.with_old_log_probs(batch).old_log_probs - batch.old_log_probs).mean()
     assert sample(workers)[1] < LIMIT["bf16"] < moved
 
 

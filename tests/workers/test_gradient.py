@@ -1,5 +1,7 @@
 """However the work is split, the gradient is that of one padded batch in stock transformers."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,8 @@ from tests.support import naive
 from tests.support.launches import ACTOR, MODEL, ROLLOUT
 from tests.support.models import FAMILIES, UNPACKABLE, stock_critic, stock_model
 from tests.support.workers import open_workers
+from workers.losses.aggregation import Totals
+from workers.losses.objectives import actor_loss
 
 TOLERANCE = 1e-4
 SLOW = pytest.mark.slow
@@ -74,7 +78,7 @@ def test_actor_and_critic(load, tiny_model, family, budget):
         *checkpointing,
     ]
     workers = load(actor, *options, critic=critic)
-    assert [bool(model.unpackable_because) for model in workers.training.models.values()] == [
+    assert [bool(model.info.unpackable_because) for model in workers.models.values()] == [
         family in UNPACKABLE
     ] * 2
     batch = training_batch()
@@ -131,6 +135,28 @@ def test_entropy_bonus_and_kl_loss_at_a_temperature(load, tiny_model, mode):
     assert metrics["actor/skipped_rows_ratio"] == 0
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_several_backward_calls_give_the_gradient_of_one(load, tiny_model, family):
+    ranks = load(tiny_model(family)).group.world_size if family == "qwen3_moe" else 1
+    workers = load(tiny_model(family), f"{ACTOR}.fsdp_config.expert_parallel_size={ranks}")
+    actor, batch = workers.models.actor, training_batch()
+    loss = partial(actor_loss, config=workers.config.actor, correction=workers.config.correction)
+    parts = list(batch.cut([0, 1, 6, 6, len(batch)]))  # One cuts a group, and one is empty.
+
+    for part in parts:
+        actor.forward_backward(part, loss, Totals.of(*parts))
+        actor.forward(batch, old_log_probs="log_probs")
+    in_parts = actor.optim_step(lr=0)
+    actor.forward_backward(batch, loss)
+    at_once = actor.optim_step(lr=0)
+
+    expected = expected_actor_gradient(stock_model(tiny_model(family)), batch)
+    [first, second] = workers.group.gradients("actor")[0]
+    assert naive.relative_error(first, expected) < TOLERANCE
+    assert naive.relative_error(second, expected) < TOLERANCE
+    assert in_parts["actor/pg_loss"] == pytest.approx(at_once["actor/pg_loss"], rel=1e-4)
+
+
 @pytest.mark.parametrize("separate_pass", [False, True])
 def test_mini_batches_and_epochs_follow_stock_adamw(load, tiny_model, separate_pass):
     """The third mini-batch has no signal at all, and must still move the weights by momentum."""
@@ -142,7 +168,7 @@ def test_mini_batches_and_epochs_follow_stock_adamw(load, tiny_model, separate_p
     )
     batch, model = training_batch(), stock_model(tiny_model("qwen3"))
     metrics = workers.update_actor(
-        workers.training.add_old_log_probs(batch) if separate_pass else batch, lr=1e-3
+        workers.with_old_log_probs(batch) if separate_pass else batch, lr=1e-3
     )
     found = workers.group.gradients("actor")[0]
 
@@ -169,9 +195,8 @@ def test_passes_without_gradient(load, tiny_model):
         f"{ACTOR}.ppo_max_token_len_per_gpu=30",
         critic=critic,
     )
-    batch = workers.training.add_values(
-        workers.training.add_ref_log_probs(workers.training.add_old_log_probs(naive.random_batch()))
-    )
+    batch = workers.with_ref_log_probs(workers.with_old_log_probs(naive.random_batch()))
+    batch = workers.models["critic"].forward(batch, values="values")
     log_probs, entropy = naive.log_probs_and_entropy(stock_model(tiny_model()), batch)
     expected = {"old_log_probs": log_probs, "ref_log_probs": log_probs, "entropy": entropy}
     mask = naive.padded(batch, batch.mask)
@@ -217,11 +242,11 @@ def test_a_layer_that_never_runs_in_bf16(load, tiny_model):
 
 def test_a_non_finite_gradient_on_one_rank_skips_the_update_on_all(load, tiny_model):
     workers, batch = load(tiny_model()), training_batch()
-    before = workers.training.add_old_log_probs(batch).old_log_probs
+    before = workers.with_old_log_probs(batch).old_log_probs
     batch.advantages[-1] = np.inf
     metrics = workers.update_actor(batch, lr=0.1)
     assert metrics["actor/skipped_updates"] == 1
-    np.testing.assert_array_equal(workers.training.add_old_log_probs(batch).old_log_probs, before)
+    np.testing.assert_array_equal(workers.with_old_log_probs(batch).old_log_probs, before)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "mixtral"])
@@ -233,8 +258,8 @@ def test_the_export_is_the_trained_model(load, tiny_model, family, tmp_path):
         )
     )
     workers.update_actor(batch, lr=0.01)
-    workers.training.export_actor(tmp_path / "model")
-    trained = naive.padded(batch, workers.training.add_old_log_probs(batch).old_log_probs)
+    workers.models.actor.export(tmp_path / "model")
+    trained = naive.padded(batch, workers.with_old_log_probs(batch).old_log_probs)
     mask = naive.padded(batch, batch.mask)
     exported, start = (
         naive.log_probs_and_entropy(stock_model(f), batch)[0] * mask

@@ -64,7 +64,7 @@ def assert_trained_over(workers, model, reference, batch, mask):
     ref_log_probs, _ = log_probs_and_entropy(
         naive.logits(reference, batch).detach() / TEMPERATURE, batch, mask
     )
-    batch = workers.training.add_ref_log_probs(workers.training.add_old_log_probs(batch))
+    batch = workers.with_ref_log_probs(workers.with_old_log_probs(batch))
     for name, expected in {
         "old_log_probs": log_probs,
         "entropy": entropy,
@@ -144,7 +144,7 @@ def test_what_an_engine_has_sampled(engine_options, tiny_model, tmp_path):
         batch = workers.generator.sample(
             episodes, Sampling(160, (), TEMPERATURE, top_p=0.7), "agents"
         )
-        batch = workers.training.add_old_log_probs(batch)
+        batch = workers.with_old_log_probs(batch)
         assert [(trace.replies, trace.failure) for trace in batch.traces] == [(4, None)] * len(
             batch
         )

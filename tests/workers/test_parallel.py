@@ -66,7 +66,7 @@ def test_actor_reference_and_critic(load, tiny_model, tmp_path, family, settings
         critic=critic,
     )
     mask, stock = naive.padded(batch, batch.mask), stock_model(actor)
-    reference = naive.padded(batch, workers.training.add_ref_log_probs(batch).ref_log_probs)
+    reference = naive.padded(batch, workers.with_ref_log_probs(batch).ref_log_probs)
     torch.testing.assert_close(
         reference, naive.log_probs_and_entropy(stock, batch)[0] * mask, atol=1e-4, rtol=0
     )
@@ -78,8 +78,8 @@ def test_actor_reference_and_critic(load, tiny_model, tmp_path, family, settings
         )
         < TOLERANCE
     )
-    workers.training.export_actor(tmp_path / "model")
-    trained = naive.padded(batch, workers.training.add_old_log_probs(batch).old_log_probs)
+    workers.models.actor.export(tmp_path / "model")
+    trained = naive.padded(batch, workers.with_old_log_probs(batch).old_log_probs)
     exported = naive.log_probs_and_entropy(stock_model(tmp_path / "model"), batch)[0] * mask
     torch.testing.assert_close(exported, trained, atol=1e-4, rtol=0)
 
@@ -220,7 +220,7 @@ def test_bf16_weights_keep_small_updates_and_resume(load, tiny_model, tmp_path):
     assert (
         naive.relative_error(found, expected_actor_gradient(stock_model(tiny_model()), batch)) < 0.1
     )
-    assert np.isfinite(workers.training.add_old_log_probs(batch).old_log_probs).all()
+    assert np.isfinite(workers.with_old_log_probs(batch).old_log_probs).all()
 
 
 def test_hybrid_sharding_reduces_across_replicas_once_per_mini_batch(load, tiny_model):

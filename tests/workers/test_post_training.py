@@ -76,7 +76,7 @@ def test_sft_equals_stock_transformers_with_labels(load, tmp_path):
         pad(ids, batch_first=True), labels=pad(labels, batch_first=True, padding_value=-100)
     ).loss
     assert metrics["train/loss"] == pytest.approx(loss.item(), rel=1e-5)
-    assert LossValidator(workers.training, examples, 3).run(0) == {
+    assert LossValidator(workers.models, examples, 3).run(0) == {
         "val/loss": pytest.approx(loss.item(), rel=1e-5)
     }
     assert naive.relative_error(gradient_of(workers), naive.gradients(stock, loss)) < TOLERANCE
@@ -106,8 +106,8 @@ def test_lora_from_an_adapter_equals_peft(load, tiny_model, tmp_path, family, se
     )
     batch, stock = training_batch(), stock_adapted(stock_model(base), adapter)
     mask = naive.padded(batch, batch.mask)
-    assert set(workers.training.models) == {"actor"}
-    reference = naive.padded(batch, workers.training.add_ref_log_probs(batch).ref_log_probs)
+    assert workers.group.run(lambda worker: list(worker.training.models))[0] == ["actor"]
+    reference = naive.padded(batch, workers.with_ref_log_probs(batch).ref_log_probs)
     torch.testing.assert_close(
         reference, naive.log_probs_and_entropy(stock_model(base), batch)[0] * mask
     )
@@ -117,12 +117,12 @@ def test_lora_from_an_adapter_equals_peft(load, tiny_model, tmp_path, family, se
         naive.relative_error(gradient_of(workers), expected_actor_gradient(stock, batch))
         < TOLERANCE
     )
-    workers.training.export_actor(tmp_path / "merged")
-    trained = naive.padded(batch, workers.training.add_old_log_probs(batch).old_log_probs)
+    workers.models.actor.export(tmp_path / "merged")
+    trained = naive.padded(batch, workers.with_old_log_probs(batch).old_log_probs)
     merged = naive.log_probs_and_entropy(stock_model(tmp_path / "merged"), batch)[0] * mask
     torch.testing.assert_close(merged, trained, atol=1e-4, rtol=0)
     torch.testing.assert_close(
-        naive.padded(batch, workers.training.add_ref_log_probs(batch).ref_log_probs), reference
+        naive.padded(batch, workers.with_ref_log_probs(batch).ref_log_probs), reference
     )
 
 
@@ -183,9 +183,7 @@ def test_a_reward_models_scores_equal_stock_transformers(
     workers = load(
         tiny_model(), "reward_model.enable=true", f"reward_model.model.path={folder}", BUDGET
     )
-    assert bool(workers.training.models["reward"].unpackable_because) == (
-        family in ("gemma2", "bert")
-    )
+    assert bool(workers.models["reward"].info.unpackable_because) == (family in ("gemma2", "bert"))
     first, second = (
         Example("", [{"role": "user", "content": text}], "", None, {})
         for text in ("Why?", "How so?")
@@ -204,9 +202,9 @@ def test_a_reward_models_scores_equal_stock_transformers(
         stock(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item()
         for chat in chats
     ]
-    assert RewardModelScorer(workers.training, None).score(examples, responses) == pytest.approx(
-        expected, abs=1e-5
-    )
+    assert RewardModelScorer(workers.models["reward"], None).score(
+        examples, responses
+    ) == pytest.approx(expected, abs=1e-5)
 
 
 def taught_batch():

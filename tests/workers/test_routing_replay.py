@@ -116,7 +116,7 @@ def test_the_gradient_is_that_of_the_given_experts(load, tiny_model, family, opt
     assert metrics[DIFFERING] == pytest.approx(1 - 2 / EXPERTS[family], abs=0.1), (
         "random choices agree by chance"
     )
-    scored = workers.training.add_old_log_probs(batch).old_log_probs
+    scored = workers.with_old_log_probs(batch).old_log_probs
     np.testing.assert_allclose(scored[batch.mask], log_probs.detach()[batch.mask], atol=1e-4)
 
 
@@ -130,9 +130,7 @@ def test_r2_keeps_the_choices_of_the_old_log_probs_through_all_mini_batches(
         *options,
         f"{ACTOR}.ulysses_sequence_parallel_size={1 + has_own_pass}",
     )
-    batch = (
-        workers.training.add_old_log_probs(training_batch()) if has_own_pass else training_batch()
-    )
+    batch = workers.with_old_log_probs(training_batch()) if has_own_pass else training_batch()
     unchanged, changed = workers.update_actor(batch, lr=0), workers.update_actor(batch, lr=0.02)
     assert unchanged[DIFFERING] == 0 < 0.1 < changed[DIFFERING]
     assert unchanged[REPLAYED] > (0.95 if has_own_pass else 0.6), (

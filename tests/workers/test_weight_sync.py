@@ -44,7 +44,7 @@ def load(request, ray_cluster):
 
 
 def sample(workers):
-    batch = workers.training.add_old_log_probs(
+    batch = workers.with_old_log_probs(
         workers.generator.sample(EPISODES, Sampling(12, temperature=0.8), "test")
     )
     return batch, policy_metrics(batch, workers.config.correction)["rollout_corr/log_prob_abs_diff"]
@@ -92,7 +92,7 @@ def test_the_gap_over_turns_that_arrive_at_their_own_pace(load, tiny_model, tmp_
     workers.generator.start_agents(service_settings(workers.config, None))
     row = {"messages": [{"role": "user", "content": "Go"}], "extra_info": {}, "uses_tools": False}
     episodes = [replace(episode, row=row) for episode in EPISODES]
-    batch = workers.training.add_old_log_probs(
+    batch = workers.with_old_log_probs(
         workers.generator.sample(episodes, Sampling(160, tuple(range(50)), 0.8), "test")
     )
     assert [(trace.replies, trace.failure) for trace in batch.traces] == [(3, None)] * len(EPISODES)

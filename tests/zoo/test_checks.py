@@ -8,7 +8,7 @@ import transformers as tf
 from rollout.models.meta_model import build_meta_model
 from tests.support.launches import MODEL, ROLLOUT, config_with
 from tests.support.workers import config_for
-from trainer.algorithms.choice import roles_of
+from trainer.algorithms.registry import roles_of
 from trainer.checks.models import model_problems, override_findings
 from trainer.cluster.engine_choice import vllm_problems
 from trainer.memory.estimate import Hardware

@@ -18,7 +18,7 @@ from tests.support.launches import (
 from tests.zoo.checkpoints import REFERENCE, stock_model
 from tests.zoo.test_training import SHORT, log_probs
 from trainer import export
-from trainer.algorithms.choice import roles_of
+from trainer.algorithms.registry import roles_of
 from trainer.checks.models import model_problems
 from trainer.cluster.engine_choice import engine_problems
 from trainer.run.launch import launch

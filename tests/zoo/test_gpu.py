@@ -30,7 +30,7 @@ def test_the_gradient_is_as_close_as_that_of_stock_transformers_in_bf16_and_a_ru
     with local_workers(
         folder, *ON_THE_GPU, worker_class=RecordingWorker, has_images=False
     ) as workers:
-        model = workers.training.models["actor"]
+        model = workers.models["actor"].info
         assert (model.unpackable_because, model.kernel != "sdpa") == (None, True)
         workers.update_actor(batch, lr=0)
         found = {

@@ -90,9 +90,7 @@ def gap_after_an_update(workers, folder):
         Episode(prompt, sample) for prompt in prompts_of(workers, folder) for sample in range(2)
     ]
     large_update(workers, workers.generator.sample(episodes, Sampling(8), "test"))
-    batch = workers.training.add_old_log_probs(
-        workers.generator.sample(episodes, Sampling(12), "test")
-    )
+    batch = workers.with_old_log_probs(workers.generator.sample(episodes, Sampling(12), "test"))
     return float(abs(batch.old_log_probs - batch.sampler_log_probs).mean())
 
 

@@ -48,7 +48,7 @@ def test_gradient(zoo, family, record_property):
         f"{MODEL}.enable_gradient_checkpointing=true",
     ]
     with local_workers(folder, *options, worker_class=RecordingWorker, has_images=False) as workers:
-        assert workers.training.models["actor"].unpackable_because is None
+        assert workers.models["actor"].info.unpackable_because is None
         workers.update_actor(batch, lr=0)
         [found] = workers.group.gradients("actor")[0]
     expected = expected_actor_gradient(stock_model(folder / REFERENCE), batch)
@@ -105,7 +105,7 @@ def test_export(zoo, family, tmp_path):
         assert json.loads((out / file.name).read_text()) == expected, file.name
     with local_workers(source) as workers:
         workers.group.load_checkpoint(checkpoint, {"actor": ["model"]}, 1)
-        batch = workers.training.add_old_log_probs(naive.random_batch(vocabulary=BYTES))
+        batch = workers.with_old_log_probs(naive.random_batch(vocabulary=BYTES))
     torch.testing.assert_close(
         log_probs(stock_model(out)), naive.padded(batch, batch.old_log_probs), atol=1e-4, rtol=0
     )
@@ -124,7 +124,7 @@ def test_lora(zoo, family, tmp_path):
         (tmp_path / "theirs/adapter_config.json").read_text().replace(f"/{REFERENCE}", "")
     )
     with local_workers(source, f"{MODEL}.lora_adapter_path={tmp_path}/theirs") as workers:
-        batch = workers.training.add_old_log_probs(naive.random_batch(vocabulary=BYTES))
+        batch = workers.with_old_log_probs(naive.random_batch(vocabulary=BYTES))
     torch.testing.assert_close(
         naive.padded(batch, batch.old_log_probs), log_probs(theirs), atol=1e-4, rtol=0
     )
@@ -199,7 +199,7 @@ def test_transformers_4_reads_an_export_as_it_reads_the_source(zoo, tmp_path):
     families = ("qwen2_5", "qwen3_moe", "qwen3_vl_moe", "llama3", "gemma3")
     for family in families:
         with local_workers(zoo(family)) as workers:
-            workers.training.export_actor(tmp_path / family)
+            workers.models.actor.export(tmp_path / family)
     folders = [folder for family in families for folder in (zoo(family), tmp_path / family)]
     subprocess.run(
         [sys.executable, "-c", READ_BOTH, *folders],

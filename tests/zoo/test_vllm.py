@@ -42,9 +42,7 @@ def provide_torchvision(monkeypatch):
 
 
 def sample(workers):
-    batch = workers.training.add_old_log_probs(
-        workers.generator.sample(EPISODES, Sampling(12), "test")
-    )
+    batch = workers.with_old_log_probs(workers.generator.sample(EPISODES, Sampling(12), "test"))
     return batch, float(abs(batch.old_log_probs - batch.sampler_log_probs).mean())
 
 
@@ -57,11 +55,9 @@ def gaps(source, export):
         batch, _ = sample(workers)
         large_update(workers, batch)
         moved = float(
-            abs(
-                workers.training.add_old_log_probs(batch).old_log_probs - batch.old_log_probs
-            ).mean()
+            abs(workers.with_old_log_probs(batch).old_log_probs - batch.old_log_probs).mean()
         )
-        assert workers.training.export_actor(export)
+        assert workers.models.actor.export(export)
         return moved, sample(workers)[1]
 
 

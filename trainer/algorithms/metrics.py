@@ -29,8 +29,19 @@ def batch_metrics(batch: Batch) -> Metrics:
     return metrics
 
 
-def subsample_rows(batch: Batch) -> Batch:
-    """Return the batch, or evenly spaced rows of a large one, for `policy_metrics` to work on."""
+def policy_sample(batch: Batch, measured: list[Batch]) -> Batch:
+    """Return some of the rows that are in the `measured` parts, with what those have found."""
+    ids = np.concatenate([batch.ids[:0], *(part.ids for part in measured)])
+    sample = _subsampled(batch.only("sampler_log_probs").where(np.isin(batch.ids, ids)))
+    if not len(sample):
+        return sample
+    columns = "old_log_probs", "entropy"
+    found = (part.only(*columns).where(np.isin(part.ids, sample.ids)) for part in measured if part)
+    return sample.join(Batch.concat(found), *columns)
+
+
+def _subsampled(batch: Batch) -> Batch:
+    """Return the batch, or evenly spaced rows of a large one."""
     stride = math.ceil(len(batch.mask) / POLICY_METRIC_TOKENS)
     return batch.take(range(0, len(batch), stride)) if stride > 1 else batch
 
@@ -38,5 +49,5 @@ def subsample_rows(batch: Batch) -> Batch:
 def policy_metrics(batch: Batch, correction: RolloutCorrectionConfig) -> Metrics:
     """Return the actor's entropy and the gap between its log-probs and the sampler's, for rows that
     it has computed."""
-    batch = subsample_rows(batch)
+    batch = _subsampled(batch)
     return {"actor/entropy": batch.entropy[batch.mask].mean(), **gap_metrics(batch, correction)}

@@ -1,250 +1,250 @@
-"""PPO, GRPO and their relatives, which differ in their advantage estimator and their policy
-loss."""
+"""PPO, GRPO and their relatives, which differ in their advantage estimator and their policy loss.
 
-import functools
-from dataclasses import replace
+A step computes only what its estimator and its loss read. Above all, the old log-probs get no pass
+of their own unless they are read before the loss: the first mini-batch finds its own.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from config.schema import Config, SamplingConfig
-from config.schema.training import DEFAULT_MINI_BATCH_PROMPTS
+from config.schema import ACTOR_ROLE, Config, SamplingConfig
 from rollout.batch import Array, Batch, Finish
 from trainer.algorithms.advantages import ESTIMATORS, add_advantages
-from trainer.algorithms.base import Algorithm
+from trainer.algorithms.base import OnlineAlgorithm, Schedule
 from trainer.algorithms.columns import needs_reference, with_data_columns, with_declared_columns
 from trainer.algorithms.correction import apply_rollout_correction
 from trainer.algorithms.kept_sets import KeptSetMonitor
 from trainer.algorithms.kl_penalty import TokenRewards
-from trainer.algorithms.metrics import batch_metrics, policy_metrics, subsample_rows
-from trainer.algorithms.roles import actor_role, critic_role, reward_model_role, with_reference
-from trainer.cluster.dispatch import Update, balance_metrics
+from trainer.algorithms.metrics import batch_metrics, policy_metrics, policy_sample
+from trainer.algorithms.mini_batches import MiniBatch, mini_batch_masks, optimizer_steps
+from trainer.algorithms.registry import register_algorithm
+from trainer.algorithms.roles import actor_role, critic_role, with_reference
 from trainer.cluster.generator import Generator
-from trainer.cluster.training_client import TrainingClient, rows_in
+from trainer.cluster.models import Models
+from trainer.cluster.update_metrics import Pass, balance_metrics, token_metrics
 from trainer.episodes.environment import Environment
 from trainer.monitoring.meter import Meter
-from workers.batching.planning import cut_mini_batches
 from workers.losses.covariance import Selector
-from workers.losses.objectives import actor_objective, critic_objective
+from workers.losses.objectives import actor_loss, critic_loss
 from workers.losses.policy import chosen_loss
-from workers.optim.learner import POLICY_COLUMNS
-from workers.optim.optimizer import learning_rate
 from workers.roles import Roles
 
+# These columns hold these outputs of the actor, as it was before the step's first optimizer step.
+OLD_POLICY = {"old_log_probs": "log_probs", "entropy": "entropy"}
 # A loss that has no such term, and an update that computed no row, report these as zero.
-ACTOR_METRICS = dict.fromkeys(
-    ("actor/pg_loss", "actor/pg_clipfrac", "actor/pg_clipfrac_lower", "actor/ppo_kl"), 0.0
-)
+ZERO_UNLESS_REPORTED = ("pg_loss", "pg_clipfrac", "pg_clipfrac_lower", "ppo_kl")
 
 
-class PolicyGradient(Algorithm):
-    """The policy-gradient step.
+@register_algorithm("policy_gradient")
+class PolicyGradient(OnlineAlgorithm):
+    """The policy-gradient step: model outputs, advantages, the critic's update, the actor's."""
 
-    It computes only the log-probs and values that its estimator and its loss read.
-    """
-
-    def __init__(
-        self, config: Config, client: TrainingClient, total_steps: int, kl_coefficient: float | None
-    ) -> None:
-        super().__init__(config, client, total_steps, kl_coefficient)
+    def __init__(self, config: Config, models: Models) -> None:
+        super().__init__(config, models)
+        self.critic = models.get("critic")
+        self._algorithm = config.algorithm
+        self._settings = config.actor
+        self._correction = config.correction
+        self._group_size = config.rollout.n
+        self._critic_warmup = config.trainer.critic_warmup
+        self._estimator = ESTIMATORS[config.algorithm.adv_estimator]
+        self._policy_loss = chosen_loss(config.actor, config.correction)
+        self._actor_loss = partial(actor_loss, config=config.actor, correction=config.correction)
+        self._critic_loss = partial(critic_loss, config=config.critic)
         self._rewards = TokenRewards(config.algorithm)
         self._kept_sets = KeptSetMonitor()
-        self._estimator = ESTIMATORS[config.algorithm.adv_estimator]
-        self._loss = chosen_loss(config.actor, config.correction)
-        if kl_coefficient is not None and config.algorithm.kl_ctrl.type == "adaptive":
-            self._rewards.controller.coefficient = kl_coefficient
 
     @classmethod
     def roles(cls, config: Config) -> Roles:
-        objective = functools.partial(
-            actor_objective, config=config.actor, correction=config.correction
-        )
-        roles = {"actor": actor_role(config, objective)}
-        if not config.trainer.val_only:
-            if needs_reference(config):
-                roles = with_reference(config, roles["actor"])
-            if ESTIMATORS[config.algorithm.adv_estimator].needs_critic:
-                objective = functools.partial(critic_objective, config=config.critic)
-                roles["critic"] = critic_role(config, objective)
-        # Saved episodes have their scores already.
-        if config.reward.reward_model.enable and config.needs_engine:
-            roles["reward"] = reward_model_role(config)
+        actor = actor_role(config)
+        roles = with_reference(config, actor) if needs_reference(config) else {ACTOR_ROLE: actor}
+        if ESTIMATORS[config.algorithm.adv_estimator].needs_critic:
+            roles["critic"] = critic_role(config)
         return roles
 
-    @property
-    def kl_coefficient(self) -> float:
-        return self._rewards.controller.coefficient
+    @classmethod
+    def missing_columns(cls, config: Config, saved: Batch) -> Iterator[str]:
+        estimator = config.algorithm.adv_estimator
+        if ESTIMATORS[estimator].needs_greedy_baseline and saved.baselines is None:
+            yield f"no greedy baselines, which algorithm.adv_estimator={estimator} reads"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"kl_coefficient": self._rewards.controller.coefficient}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "kl_coefficient" in state and self._algorithm.kl_ctrl.type == "adaptive":
+            self._rewards.controller.coefficient = state["kl_coefficient"]
 
     def prepare(
         self, episodes: Batch, environment: Environment, generator: Generator, meter: Meter
     ) -> Batch:
-        """Add the columns that need the prompts or the engine.
-
-        They are saved with the episodes, for a replay.
-        """
-        declared = [*self._estimator.columns, *self._loss.columns]
-        episodes = with_data_columns(
-            episodes, declared, lambda row: environment.rows[row].extra_info
-        )
+        declared = [*self._estimator.columns, *self._policy_loss.columns]
+        rows = environment.rows
+        episodes = with_data_columns(episodes, declared, lambda row: rows[row].extra_info)
         if not self._estimator.needs_greedy_baseline:
             return episodes
-        rows = {group_id: prompt.row for group_id, prompt in episodes.prompts.items()}
-        baseline = environment.for_evaluation(environment.rows, SamplingConfig(temperature=0))
-        greedy = baseline.sample(generator, rows, meter, phase="gen_max")
-        baselines = greedy.scores[np.searchsorted(greedy.groups, episodes.groups)]
-        # Where the baseline's reward call failed, the response is its own baseline, and teaches
-        # nothing.
-        return episodes.with_columns(
-            baselines=np.where(np.isnan(baselines), episodes.scores, baselines)
-        )
+        groups = {group_id: prompt.row for group_id, prompt in episodes.prompts.items()}
+        greedy = environment.for_evaluation(rows, SamplingConfig(temperature=0))
+        scored = greedy.sample(generator, groups, meter, phase="gen_max")
+        baselines = scored.scores[np.searchsorted(scored.groups, episodes.groups)]
+        # Where the baseline's reward has failed, the response is its own, and teaches nothing.
+        baselines = np.where(np.isnan(baselines), episodes.scores, baselines)
+        return episodes.with_columns(baselines=baselines)
 
-    def learn(self, batch: Batch, step: int, meter: Meter) -> Batch | None:
-        config, client = self.config, self.client
-        has_critic, updates_actor = "critic" in client.roles, step >= config.trainer.critic_warmup
-        # Stored episodes may come from a run that had it.
-        if config.actor.router_replay.mode != "R3":
+    def learn(self, batch: Batch, schedule: Schedule, meter: Meter) -> Batch | None:
+        updates_actor = schedule.step >= self._critic_warmup
+        if self._settings.router_replay.mode != "R3":  # Saved episodes may be of a run with it.
             batch = batch.with_columns(routed_experts=None)
         meter |= self._kept_sets.observe(batch)
         batch = self._with_model_outputs(batch, updates_actor, meter)
-        client.stop.check()  # From here on the weights change, so the step must be finished.
+        self.models.stop.check()  # From here on the weights change, so the step must be finished.
         with meter.time("adv"):
-            batch = with_declared_columns(
-                self._rewards.add_to(batch, meter), self._estimator.columns
-            )
-            batch = add_advantages(batch, config.algorithm, config.rollout.n)
-            batch = with_declared_columns(
-                batch, [name for name in self._loss.columns if name not in self._estimator.columns]
-            )
-            weighted = apply_rollout_correction(batch, config.correction, meter)
-        if has_critic:
-            self.update_critic(
-                weighted, learning_rate(config.critic.optim, step, self.total_steps), meter
-            )
-        # Their scores have still counted in their groups' advantages.
-        if config.actor.mask_truncated_responses:
-            weighted = weighted.with_columns(
-                mask=weighted.mask & weighted.spread(weighted.finish != Finish.LENGTH)
-            )
-            weighted = weighted.where(weighted.trainable)
+            batch = self._with_advantages(batch, meter)
+            weighted = apply_rollout_correction(batch, self._correction, meter)
+        if self.critic:
+            self.update_critic(weighted, schedule.learning_rate(self.critic), meter)
+        if self._settings.mask_truncated_responses:
+            weighted = _without_truncated(weighted)
         updates_actor = updates_actor and len(weighted) > 0
-        # The metrics need old log-probs for some rows. If the update will find none, one group gets
-        # a forward pass.
+        # The metrics need old log-probs of some rows. If the update finds none, one group gets
+        # them.
         measured = batch
-        if batch.old_log_probs is None and not (
-            updates_actor and self._update_finds_old_log_probs(weighted)
-        ):
-            measured = self._add_old_log_probs(batch.take(batch.groups == batch.groups[0]), meter)
+        finds_some = updates_actor and self._update_finds_old_log_probs(weighted)
+        if batch.old_log_probs is None and not finds_some:
+            measured = self._with_old_policy(batch.take(batch.groups == batch.groups[0]), meter)
         if updates_actor:
-            actor_lr = learning_rate(config.actor.optim, step, self.total_steps)
-            measured = self.update_actor(weighted, actor_lr, meter) or measured
-        meter |= batch_metrics(batch) | policy_metrics(measured, config.correction)
+            found = self.update_actor(weighted, schedule.learning_rate(self.actor), meter)
+            measured = found or measured
+        meter |= batch_metrics(batch) | policy_metrics(measured, self._correction)
         return batch
 
     def _with_model_outputs(self, batch: Batch, updates_actor: bool, meter: Meter) -> Batch:
         """Run those forward passes whose outputs are read before the actor's update."""
-        config, estimator = self.config, self._estimator
-        if (
-            config.needs_old_log_prob_pass
-            or self._loss.select
-            or estimator.needs_entropy
-            or estimator.needs_old_log_probs
-        ):
-            batch = self._add_old_log_probs(batch, meter)
-        is_in_loss = updates_actor and (config.actor.use_kl_loss or self._loss.needs_ref_log_probs)
-        if config.algorithm.use_kl_in_reward or estimator.needs_ref_log_probs or is_in_loss:
+        estimator, loss = self._estimator, self._policy_loss
+        estimator_reads_actor = estimator.needs_entropy or estimator.needs_old_log_probs
+        if self._algorithm.reads_old_log_probs or estimator_reads_actor or loss.select:
+            batch = self._with_old_policy(batch, meter)
+        is_in_advantages = self._algorithm.use_kl_in_reward or estimator.needs_ref_log_probs
+        if is_in_advantages or (updates_actor and self._loss_reads_reference):
             with meter.time("ref"):
-                batch = self.client.add_ref_log_probs(batch)
-        if "critic" in self.client.roles:
+                batch = self.models["ref"].forward(batch, ref_log_probs="log_probs")
+        if self.critic:
             with meter.time("values"):
-                batch = self.client.add_values(batch)
+                batch = self.critic.forward(batch, values="values")
         return batch
 
+    def _with_old_policy(self, batch: Batch, meter: Meter) -> Batch:
+        with meter.time("old_log_prob"):
+            batch = self.actor.forward(batch, **self.old_policy_columns())
+        flops = self.actor.info.forward_flops(batch)
+        seconds = meter["timing_s/old_log_prob"]
+        meter["perf/mfu/actor_infer"] = flops / seconds / self.actor.peak_flops
+        return batch
+
+    def _with_advantages(self, batch: Batch, meter: Meter) -> Batch:
+        batch = self._rewards.add_to(batch, meter)
+        batch = with_declared_columns(batch, self._estimator.columns)
+        batch = add_advantages(batch, self._algorithm, self._group_size)
+        # The loss's own columns come last, so that they can be computed from the advantages.
+        later = [name for name in self._policy_loss.columns if name not in self._estimator.columns]
+        return with_declared_columns(batch, later)
+
     def update_critic(self, batch: Batch, lr: float, meter: Meter) -> None:
-        prompts = self.config.critic.ppo_mini_batch_size or DEFAULT_MINI_BATCH_PROMPTS
-        sent = batch.only("values", "returns").without_kept_sets()
-        update = Update(sent, lr, prompts, computed=batch.trainable, counted=batch.trainable)
+        critic = self.models["critic"]
         with meter.time("update_critic"):
-            meter |= self.client.update("critic", update).metrics
+            sent = batch.only("values", "returns")
+            steps = optimizer_steps(critic, sent, batch.trainable, batch.trainable)
+            for number, step in enumerate(steps, 1):
+                critic.forward_backward(step.rows, self._critic_loss, step.totals)
+                meter |= critic.optim_step(lr, ends_update=number == len(steps))
 
     def update_actor(self, batch: Batch, lr: float, meter: Meter) -> Batch:
-        """Update the actor, and return a sample of the rows whose old log-probs the update has
-        found."""
+        """Update the actor. Return a sample of the rows whose old log-probs it has found."""
+        meter |= {f"actor/{name}": 0.0 for name in ZERO_UNLESS_REPORTED}
         with meter.time("update_actor"):
-            update = self._actor_update(batch, lr)
-            metrics, micro_batches, work = self.client.update("actor", update)
-            sample = subsample_rows(rows_in(batch.only("sampler_log_probs"), micro_batches))
-            if len(sample):
-                sample = sample.join(
-                    Batch.concat(rows_in(rows, [sample]) for rows in micro_batches), *POLICY_COLUMNS
+            computed, counted = self.rows_of_update(batch)
+            steps = optimizer_steps(self.actor, self.loss_inputs(batch), computed, counted)
+            unmeasured = self._without_old_policy(steps)
+            columns = self.old_policy_columns(is_replayed=len(steps) > 1)
+            passes: dict[MiniBatch, Pass] = {}
+            for number, step in enumerate(steps, 1):
+                wanted = columns if number == 1 and unmeasured else {}
+                done = self.actor.forward_backward(
+                    step.rows, self._actor_loss, step.totals, **wanted
                 )
-            meter |= ACTOR_METRICS | metrics | balance_metrics(batch, work)
-        meter["actor/skipped_rows_ratio"] = 1 - update.computed.mean()
-        if self.config.actor.use_kl_loss:
-            meter["actor/kl_coef"] = self.config.actor.kl_loss_coef
+                passes[step] = done
+                if wanted:  # Until the first optimizer step, the actor is still the old policy.
+                    step.rows = done.rows
+                    for later in unmeasured[1:]:
+                        later.rows = self.actor.forward(later.rows, **wanted)
+                meter |= self.actor.optim_step(lr, ends_update=number == len(steps))
+            meter |= balance_metrics(batch, passes.values()) | token_metrics(batch, passes.values())
+            sample = policy_sample(batch, [step.rows for step in unmeasured])
+        meter["actor/skipped_rows_ratio"] = 1 - computed.mean()
+        if self._settings.use_kl_loss:
+            meter["actor/kl_coef"] = self._settings.kl_loss_coef
         return sample
 
-    def rows_with_gradient(self, batch: Batch) -> Array:
-        """Return which rows the actor's update must compute."""
-        actor = self.config.actor
-        has_other_terms = actor.use_kl_loss or actor.entropy_coeff
-        if self._loss.zero_without_advantage and not has_other_terms:
-            return batch.row_sums(batch.mask & (batch.advantages != 0)) > 0
-        return batch.trainable
+    def old_policy_columns(self, is_replayed: bool = True) -> dict[str, str]:
+        """Return what a pass of the old policy finds. Under R2, later passes repeat its routing."""
+        records_routing = is_replayed and self._settings.router_replay.mode == "R2"
+        return OLD_POLICY | ({"routed_experts": "routed_experts"} if records_routing else {})
 
-    def _actor_update(self, batch: Batch, lr: float, *more_columns: str) -> Update:
-        actor, correction = self.config.actor, self.config.correction
-        columns = [
-            "advantages",
-            "old_log_probs",
-            "importance_weights",
-            "routed_experts",
-            *more_columns,
-        ]
-        if actor.use_kl_loss or self._loss.needs_ref_log_probs:
+    def rows_of_update(self, batch: Batch) -> tuple[Array, Array]:
+        """Return which rows have a gradient, and whose tokens count in the loss's denominators."""
+        has_other_terms = self._settings.use_kl_loss or self._settings.entropy_coeff
+        if self._policy_loss.zero_without_advantage and not has_other_terms:
+            return batch.row_sums(batch.mask & (batch.advantages != 0)) > 0, batch.trainable
+        return batch.trainable, batch.trainable
+
+    def loss_inputs(self, batch: Batch) -> Batch:
+        """Return the batch with only the columns that the actor's loss reads."""
+        columns = ["advantages", "old_log_probs", "importance_weights", "routed_experts"]
+        if self._loss_reads_reference:
             columns.append("ref_log_probs")
-        if correction.uses_importance_weights or correction.bypass_mode:
+        if self._correction.uses_importance_weights or self._correction.bypass_mode:
             columns.append("sampler_log_probs")
-        prompts = actor.ppo_mini_batch_size or DEFAULT_MINI_BATCH_PROMPTS
-        if select := self._loss.select:
-            batch = batch.with_columns(selected=self._selected_tokens(batch, select, prompts))
-            columns.append("selected")
-        sent = batch.only(*columns).with_columns(
-            extras={name: batch.extras[name] for name in self._loss.columns}
-        )
-        update = Update(sent, lr, prompts, self.rows_with_gradient(batch), counted=batch.trainable)
-        if batch.old_log_probs is not None:
-            return update
-        # In bypass mode only the metrics read them, and the first mini-batch gives them for free.
-        return replace(
-            update, finds_old_log_probs="first mini-batch" if correction.bypass_mode else "all"
+        select = self._policy_loss.select
+        return batch.only(*columns).with_columns(
+            selected=self._selected_tokens(batch, select) if select else None,
+            extras={name: batch.extras[name] for name in self._policy_loss.columns},
         )
 
-    def _selected_tokens(
-        self, batch: Batch, select: Selector, prompts_per_mini_batch: int
-    ) -> Array:
+    @property
+    def _loss_reads_reference(self) -> bool:
+        return self._settings.use_kl_loss or self._policy_loss.needs_ref_log_probs
+
+    def _selected_tokens(self, batch: Batch, select: Selector) -> Array:
         """Let the loss choose its tokens from each mini-batch, by their old log-probs."""
-        random = np.random.default_rng([self.config.trainer.seed, batch.groups[0]])
+        random = np.random.default_rng([self.actor.role.seed, batch.groups[0]])
         selected = np.zeros(len(batch.mask), dtype=bool)
-        for rows in cut_mini_batches(batch, prompts_per_mini_batch):
-            tokens = np.flatnonzero(batch.mask & batch.spread(np.isin(np.arange(len(batch)), rows)))
+        for members in mini_batch_masks(batch, self._settings):
+            tokens = np.flatnonzero(batch.mask & batch.spread(members))
             if len(tokens):
-                chosen = select(
-                    batch.advantages[tokens], batch.old_log_probs[tokens], self.config.actor, random
-                )
+                advantages = batch.advantages[tokens]
+                chosen = select(advantages, batch.old_log_probs[tokens], self._settings, random)
                 selected[tokens[chosen]] = True
         return selected
 
+    def _without_old_policy(self, steps: list[MiniBatch]) -> list[MiniBatch]:
+        """Return the mini-batches whose old log-probs the update must find."""
+        if steps[0].rows.old_log_probs is not None:
+            return []
+        # In bypass mode only the metrics read them, and the first mini-batch gives them for free.
+        return steps[:1] if self._correction.bypass_mode else list(dict.fromkeys(steps))
+
     def _update_finds_old_log_probs(self, batch: Batch) -> bool:
-        has_gradient = self.rows_with_gradient(batch)
-        # The first group is sure to be in the first mini-batch.
-        if self.config.correction.bypass_mode:
+        has_gradient, _ = self.rows_of_update(batch)
+        if self._correction.bypass_mode:  # The first group is sure to be in the first mini-batch.
             has_gradient = has_gradient[batch.groups == batch.groups[0]]
         return bool(has_gradient.any())
 
-    def _add_old_log_probs(self, batch: Batch, meter: Meter) -> Batch:
-        with meter.time("old_log_prob"):
-            batch = self.client.add_old_log_probs(batch)
-        flops = self.client.models["actor"].forward_flops(batch)
-        meter["perf/mfu/actor_infer"] = self.client.utilisation(
-            "actor", flops, meter["timing_s/old_log_prob"]
-        )
-        return batch
+
+def _without_truncated(batch: Batch) -> Batch:
+    """Leave out the responses that were cut. Their scores have counted in the advantages."""
+    is_whole = batch.spread(batch.finish != Finish.LENGTH)
+    batch = batch.with_columns(mask=batch.mask & is_whole)
+    return batch.where(batch.trainable)

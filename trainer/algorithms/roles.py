@@ -17,8 +17,7 @@ from config.schema import (
     Config,
     PolicyModelConfig,
 )
-from workers.losses.objectives import ObjectiveFunction
-from workers.roles import Role, RoleKeys, Roles, Training
+from workers.roles import Role, RoleKeys, Roles
 
 ACTOR_KEYS = RoleKeys(
     path=f"{MODEL}.path",
@@ -42,11 +41,10 @@ REWARD_MODEL_KEYS = RoleKeys(
 )
 
 
-def actor_role(config: Config, objective: ObjectiveFunction) -> Role:
+def actor_role(config: Config) -> Role:
     """Declare the policy that is trained, sampled and exported."""
-    training = Training(objective, config.actor)
     fsdp = config.actor.fsdp_config
-    actor = Role("policy", config.model, fsdp, ACTOR_KEYS, training, seed=config.trainer.seed)
+    actor = Role("policy", config.model, fsdp, ACTOR_KEYS, config.actor, seed=config.trainer.seed)
     if config.supervised:
         return replace(actor, keys=ACTOR_KEYS._replace(path="model.path"), learns_turn_end=True)
     return replace(
@@ -72,11 +70,10 @@ def with_reference(config: Config, actor: Role, name: str = "ref") -> Roles:
     return {ACTOR_ROLE: actor, name: reference}
 
 
-def critic_role(config: Config, objective: ObjectiveFunction) -> Role:
+def critic_role(config: Config) -> Role:
     """Declare a model that learns a value for each of the actor's tokens."""
     critic = config.critic
-    training = Training(objective, critic)
-    return Role("value", critic.model, critic.fsdp, CRITIC_KEYS, training, seed=config.trainer.seed)
+    return Role("value", critic.model, critic.fsdp, CRITIC_KEYS, critic, seed=config.trainer.seed)
 
 
 def reward_model_role(config: Config) -> Role:

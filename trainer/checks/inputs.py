@@ -8,7 +8,7 @@ from config.findings import Finding
 from config.schema import ACTOR_ROLE, Config, DataConfig, RewardConfig
 from reward.scorers import SCORERS, code, scorer_for
 from rollout.tokenizer import Tokenizer
-from trainer.algorithms.choice import roles_of
+from trainer.algorithms.registry import roles_of
 from trainer.console.findings import failures_of
 from trainer.data.locations import find_files
 from trainer.data.prompts import PromptSet

@@ -12,7 +12,7 @@ from reward.client import RewardClient
 from rollout.models.files import is_available_offline, quantization_of
 from rollout.models.hub import require_hub
 from rollout.tokenizer import Tokenizer
-from trainer.algorithms.choice import roles_of
+from trainer.algorithms.registry import roles_of
 from trainer.checks.agents import agent_findings
 from trainer.checks.inputs import Inputs, load_inputs
 from trainer.checks.installation import package_findings

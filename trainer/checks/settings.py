@@ -1,6 +1,7 @@
 """Check the config alone. No file but the plugins is read, and torch is not imported."""
 
 import importlib.util
+from collections import defaultdict
 from collections.abc import Iterator
 
 from config.checks.conflicts import conflicts
@@ -11,6 +12,7 @@ from config.schema import ACTOR, REF, ROLLOUT, Config
 from rollout.chat.tool_formats import tool_parsers
 from trainer.algorithms.advantages import ESTIMATORS
 from trainer.algorithms.columns import needs_reference
+from trainer.algorithms.registry import plugin_algorithms
 from trainer.monitoring.callbacks import CALLBACKS
 from trainer.monitoring.loggers import LOGGERS, VERL_ONLY_LOGGERS
 from trainer.monitoring.optional_loggers import OPTIONAL_LOGGERS
@@ -41,24 +43,31 @@ def setting_problems(config: Config) -> Iterator[str]:
         named.append(
             (f"{ROLLOUT}.multi_turn.format", config.rollout.multi_turn.format, list(tool_parsers()))
         )
+    if config.algorithm.name:
+        named.append(("algorithm.name", config.algorithm.name, plugin_algorithms()))
     for key, name, known in named:
         if name not in known:
             yield (
                 f"{key}: Tandem does not offer {name}.{suggestion(name, known)} It has "
                 f"{', '.join(known) or 'none'}, and trainer.plugins adds your own."
             )
+    if config.algorithm.adv_estimator in ESTIMATORS and not config.supervised:
+        yield from _estimator_problems(config)
+
+
+def _estimator_problems(config: Config) -> Iterator[str]:
     estimator = config.algorithm.adv_estimator
-    if traits := ESTIMATORS.get(estimator):
-        if config.critic.enable is False and traits.needs_critic:
-            yield (
-                f"critic.enable=false, but algorithm.adv_estimator={estimator} needs one. Use "
-                "another, such as grpo."
-            )
-        if config.distillation and (traits.needs_critic or traits.needs_greedy_baseline):
-            yield (
-                f"SDPO reads no advantages, so the work of algorithm.adv_estimator={estimator} is "
-                "wasted. Use grpo."
-            )
+    traits = ESTIMATORS[estimator]
+    if traits.needs_critic and config.critic.enable is False and not config.algorithm.name:
+        yield (
+            f"critic.enable=false, but algorithm.adv_estimator={estimator} needs one. Use another, "
+            "such as grpo."
+        )
+    if (traits.needs_critic or traits.needs_greedy_baseline) and not config.reads_advantages:
+        yield (
+            f"loss_mode={config.actor.policy_loss.loss_mode} reads no advantages, so the work of "
+            f"algorithm.adv_estimator={estimator} is wasted. Use grpo."
+        )
     if estimator == "grpo_passk" and config.rollout.n < 2:
         yield f"grpo_passk compares a prompt's responses. Set {ROLLOUT}.n to 2 or more sequences."
     if estimator == "gdpo":
@@ -88,12 +97,8 @@ def setting_notes(config: Config) -> Iterator[str]:
     """Yield what the user should know about a config that can run."""
     yield from without_effect(config, list(_algorithm_rules(config)), needs_reference(config))
     yield from changed_defaults(config)
-    reads_advantages = not (config.supervised or config.distillation)
-    if (
-        reads_advantages
-        and ESTIMATORS[config.algorithm.adv_estimator].compares_responses
-        and config.rollout.n == 1
-    ):
+    estimator = ESTIMATORS[config.algorithm.adv_estimator]
+    if config.reads_advantages and estimator.compares_responses and config.rollout.n == 1:
         yield (
             f"With one response per prompt, {config.algorithm.adv_estimator} has no baseline. "
             f"Raise {ROLLOUT}.n."
@@ -103,13 +108,9 @@ def setting_notes(config: Config) -> Iterator[str]:
             "The KL term's reference is the base model without the starting adapter, so KL starts "
             f"above 0. Set {REF}.keep_adapter=true to make the starting policy the reference."
         )
-    saved = {*config.actor.checkpoint.save_contents}
     trainer = config.trainer
-    if not (
-        trainer.val_only
-        or trainer.replay_episodes
-        or (trainer.keeps_checkpoints and "model" in saved)
-    ):
+    is_resumable = trainer.keeps_checkpoints and "model" in config.actor.checkpoint.save_contents
+    if not (is_resumable or trainer.val_only or trainer.replay_episodes):
         yield (
             "This run cannot be resumed. For that, trainer.save_freq must be above 0 or null, and "
             f"{ACTOR}.checkpoint.save_contents must hold model."
@@ -128,8 +129,7 @@ def setting_notes(config: Config) -> Iterator[str]:
 
 
 def _algorithm_rules(config: Config) -> Iterator[Rule]:
-    """Yield the settings that only some estimators and losses read, each with whether the chosen
-    one does."""
+    """Yield the settings that only some estimators and losses read, and if the chosen ones do."""
     actor = config.actor
     estimator = ESTIMATORS[config.algorithm.adv_estimator]
     loss = chosen_loss(actor, config.correction)
@@ -138,24 +138,16 @@ def _algorithm_rules(config: Config) -> Iterator[Rule]:
         ("algorithm", "algorithm.adv_estimator", estimator, ESTIMATORS),
         (ACTOR, f"{ACTOR}.policy_loss.loss_mode", loss, POLICY_LOSSES),
     ):
-        for setting in dict.fromkeys(
-            setting for entry in registry.values() for setting in entry.reads or ()
-        ):
-            readers = " or ".join(
-                name for name, entry in registry.items() if setting in (entry.reads or ())
-            )
-            yield (
-                f"{section}.{setting}",
-                chosen.reads is None or setting in chosen.reads,
-                f"{switch}={readers}",
-            )
-    follows_mode = (
-        loss.aggregation in (None, actor.loss_agg_mode)
-        or actor.use_kl_loss
-        or bool(actor.entropy_coeff)
-    )
+        readers = defaultdict(list)
+        for name, entry in registry.items():
+            for setting in entry.reads or ():
+                readers[setting].append(name)
+        for setting, names in readers.items():
+            is_read = chosen.reads is None or setting in chosen.reads
+            yield f"{section}.{setting}", is_read, f"{switch}={' or '.join(names)}"
+    has_other_terms = actor.use_kl_loss or bool(actor.entropy_coeff)
     yield (
         f"{ACTOR}.loss_agg_mode",
-        follows_mode,
+        loss.aggregation in (None, actor.loss_agg_mode) or has_other_terms,
         f"a loss that follows it: this one always takes {loss.aggregation}",
     )

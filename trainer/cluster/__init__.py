@@ -1,1 +1,1 @@
-"""Start the workers, and call them through a training client and a generation client."""
+"""Start the workers, and call them through `Model` and `Generator`."""

@@ -21,17 +21,17 @@ from rollout.episodes import Episode
 from rollout.replica import EngineWork
 from single_controller.base.errors import WorkerError
 from single_controller.base.group import WorkerGroup
-from trainer.cluster.client import Client
 from trainer.cluster.rollout import Replica, Rollout
 from trainer.cluster.stop_signals import StopSignals
 from trainer.console.bars import bar
 
 
-class Generator(Client):
+class Generator:
     """The engine's replicas, in the processes of the trainer's `group`."""
 
     def __init__(self, group: WorkerGroup, stop: StopSignals, settings: EngineSettings) -> None:
-        super().__init__(group, stop)
+        self.group = group
+        self.stop = stop
         self.settings = settings
         self.runs_in_background = settings.has_own_devices
         """Whether the engines can go on while the models compute."""
@@ -48,6 +48,11 @@ class Generator(Client):
         self._should_stop = threading.Event()
         self._work: Callable[[], None] | None = None
         self._working: Future[None] | None = None
+
+    def check_alive(self) -> None:
+        """Raise if a stop signal has come, or if a worker has died while the driver was scoring."""
+        self.stop.check()
+        self.group.check_alive("reward")
 
     def start_agents(self, agents: ServiceSettings) -> None:
         """Have every replica run its episodes in an agent loop from now on."""

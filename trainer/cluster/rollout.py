@@ -20,7 +20,7 @@ from rollout.episodes import Episode
 from rollout.replica import EngineWork, Slice, SliceResult
 from single_controller.base.errors import Fault, WorkerError
 from single_controller.base.group import Call, WorkerGroup
-from trainer.cluster.client import require_finite
+from trainer.cluster.worker_calls import require_finite
 
 # Short slices cost the driver's time, and long ones delay the end of a step. So they are a share of
 # a step's time.

@@ -18,11 +18,11 @@ from rollout.engines.settings import EngineSettings
 from rollout.environments.service.client import ServiceSettings
 from single_controller.base.errors import Fault, MissingDevicesError, WorkerError
 from single_controller.base.group import Call, Timeout, WorkerGroup
-from trainer.cluster.client import show_warnings
 from trainer.cluster.generator import Generator
 from trainer.cluster.launcher import stall_timeout
 from trainer.cluster.rollout import Replica
 from trainer.cluster.stop_signals import StopSignals
+from trainer.cluster.worker_calls import show_warnings
 
 StartReplica = Callable[[int, Callable[[], None]], WorkerGroup]
 """A function that starts the replica with an index. It calls its second argument while it waits,

@@ -24,6 +24,7 @@ from trainer.cluster.launcher import (
     stall_timeout,
     start_ray_group,
 )
+from trainer.cluster.models import Models
 from trainer.cluster.node_checks import (
     connect_workers,
     device_findings,
@@ -33,7 +34,6 @@ from trainer.cluster.node_checks import (
 )
 from trainer.cluster.separate_generator import SeparateGenerator
 from trainer.cluster.stop_signals import StopSignals
-from trainer.cluster.training_client import TrainingClient
 from trainer.console.bars import bar
 from trainer.console.findings import report_findings
 from trainer.memory.budgets import MicroBatchLimits
@@ -42,17 +42,17 @@ from trainer.memory.out_of_memory import OutOfMemoryError
 from trainer.memory.workload import Workload
 from trainer.plugins import load_plugins
 from workers.colocated import ColocatedWorker
-from workers.roles import Roles
+from workers.roles import Roles, loaded_roles
 
 
 @dataclass
 class Workers:
-    """A started group of workers, with a client for each of its parts."""
+    """A started group of workers, with the handles on its models and its engine."""
 
     config: Config
     """The config, with the values that the memory plan has chosen."""
     group: WorkerGroup
-    training: TrainingClient | None = None
+    models: Models | None = None
     generator: Generator | None = None
 
     @property
@@ -109,10 +109,9 @@ def start_workers(
                     workers.config = plan.config
                     roles = declare_roles(plan.config)
                     budgets = MicroBatchLimits.of(plan.config, roles, plan.largest_cpu_budget)
-                    workers.training = _load_models(roles, budgets, group, stop)
+                    workers.models = models = _load_models(roles, budgets, group, stop)
                     if separate:
-                        training = workers.training
-                        separate.wait_until_started(lambda: training.weight_version)
+                        separate.wait_until_started(lambda: models.actor.version)
                 else:
                     group.sync_weights()
             group.set_timeout(stall_timeout(config.trainer))
@@ -121,8 +120,8 @@ def start_workers(
         if error.fault is not Fault.MEMORY or not workers:
             raise
         roles = declare_roles(workers.config) if declare_roles else {}
-        sizes = workers.training.dispatcher.last_sizes if workers.training else None
-        raise OutOfMemoryError(error, workers.config, roles, sizes) from None
+        last = workers.models.planner.last if workers.models else None
+        raise OutOfMemoryError(error, workers.config, roles, last) from None
 
 
 def _check_and_prepare(config: Config, group: WorkerGroup) -> None:
@@ -171,11 +170,11 @@ def _start_replica(
 
 def _load_models(
     roles: Roles, budgets: MicroBatchLimits, group: WorkerGroup, stop: StopSignals
-) -> TrainingClient:
-    models = group.load_models(roles)[0]
-    for name, model in models.items():
-        if model.unpackable_because:
-            log.warning("The %s runs one row at a time, since %s.", name, model.unpackable_because)
+) -> Models:
+    infos = group.load_models(roles)[0]
+    for name in loaded_roles(roles):
+        if reason := infos[name].unpackable_because:
+            log.warning("The %s runs one row at a time, since %s.", name, reason)
         else:
-            log.info("The %s is packed, on the %s kernel.", name, model.kernel)
-    return TrainingClient(group, stop, roles, models, budgets)
+            log.info("The %s is packed, on the %s kernel.", name, infos[name].kernel)
+    return Models(group, stop, roles, infos, budgets)

@@ -117,7 +117,7 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
     _require_what_is_asked(location, agent_name, asked_style, config)
     style: Any = "model" if uses_reward_model(asked_style, config) else "rule"
     if not is_given(truth) and style == "rule" and not config.reward.is_custom:
-        if needs_truth(config):
+        if not config.has_own_judge:
             raise BadRowError(
                 data.answer_key or "reward_model.ground_truth",
                 "there is no ground truth for the built-in scorer. Fill it in, name its column "
@@ -152,12 +152,6 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
         is_text,
         data.answer_key,
     )
-
-
-def needs_truth(config: Config) -> bool:
-    """Return whether only a built-in scorer could judge a response to a row of the style `rule`."""
-    has_teacher = config.distillation and config.distillation.teacher_path
-    return not (config.reward.is_custom or config.rollout.agent.is_custom or has_teacher)
 
 
 def _require_what_is_asked(location: str, agent_name: Any, style: Any, config: Config) -> None:
@@ -198,10 +192,9 @@ def read_images(
             f"preprocessor_config.json and is of the type {', '.join(image_model_types())}."
         )
         raise BadRowError(column, problem)
-    if values and config.distillation:
-        raise BadRowError(
-            column, "distillation does not take images. Use text rows, or another loss."
-        )
+    if values and not config.trains_on_images:
+        problem = f"{config.algorithm_name} does not take images. Use text rows, or another loss."
+        raise BadRowError(column, problem)
     placeholders = sum(message["content"].count(PLACEHOLDER) for message in messages)
     if accepts_images and placeholders != len(values):
         problem = (

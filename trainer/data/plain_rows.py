@@ -29,7 +29,6 @@ from trainer.data.column_json import (
     json_of,
     offsets_of,
 )
-from trainer.data.examples import needs_truth
 from trainer.data.headers import Headers
 from trainer.data.identity import IDENTITY, identities_of
 from trainer.data.images import PLACEHOLDER
@@ -234,7 +233,7 @@ class PlainRowCheck:
             lacks_truth |= ~_mask(pc.match_substring_regex(answers, NOT_BLANK))
         styles = reward_model.get(data.reward_style_key, nulls) if data.reward_style_key else nulls
         by_model = _each(styles, lambda style: uses_reward_model(style, config))
-        is_good = ~lacks_truth | by_model | (not needs_truth(config))
+        is_good = ~lacks_truth | by_model | config.has_own_judge
         is_good &= ~_each(styles, lambda style: style_problem(style, config))
 
         sources = others.pop(data.reward_fn_key, nulls)

@@ -115,7 +115,11 @@ class Environment:
 
 
 def environment_of(
-    config: Config, rows: PromptSet, pool: RewardClient, replicas_per_node: float = 1
+    config: Config,
+    rows: PromptSet,
+    pool: RewardClient,
+    replicas_per_node: float = 1,
+    needs_scores: bool = True,
 ) -> Environment:
     """Return the environment that a run's keys describe, as training samples it."""
     rollout = config.rollout
@@ -131,7 +135,7 @@ def environment_of(
         rows,
         agent,
         agent_takes_images=rollout.agent.is_custom,
-        rewards=Rewards(config.reward, pool, rows.tokenizer, needs_scores=not config.distillation),
+        rewards=Rewards(config.reward, pool, rows.tokenizer, needs_scores=needs_scores),
         failures=FailedEpisodes(config.reward.failure_score, _compared_fields(config)),
         sampling=_with_settings(limits, rollout),
         group_size=rollout.n,
@@ -139,17 +143,19 @@ def environment_of(
     )
 
 
-def start_environment(workers: Workers, rows: PromptSet, pool: RewardClient) -> Environment:
+def start_environment(
+    workers: Workers, rows: PromptSet, pool: RewardClient, needs_scores: bool = True
+) -> Environment:
     """Return the run's environment, with its agent and its reward model on the workers."""
     config, generator = workers.config, workers.generator
     assert generator
     nodes = config.rollout.nnodes if generator.own_devices else config.trainer.nnodes
-    environment = environment_of(config, rows, pool, generator.replica_count / nodes)
+    environment = environment_of(config, rows, pool, generator.replica_count / nodes, needs_scores)
     if environment.agent:
         generator.start_agents(environment.agent)
     environment.rewards.check_workers = generator.check_alive
-    if workers.training and "reward" in workers.training.roles:
-        model = RewardModelScorer(workers.training, config.reward.reward_model.max_length)
+    if workers.models and "reward" in workers.models:
+        model = RewardModelScorer(workers.models["reward"], config.reward.reward_model.max_length)
         environment.rewards.model = model.score
     return environment
 

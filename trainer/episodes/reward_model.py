@@ -9,7 +9,7 @@ from config.errors import StopError, first_line
 from config.log import log
 from config.schema import REWARD_MODEL
 from rollout.batch import Array, Batch, shared_length
-from trainer.cluster.training_client import TrainingClient
+from trainer.cluster.model import Model
 from trainer.data.encoding import truncate
 from trainer.data.examples import Example
 
@@ -17,12 +17,11 @@ from trainer.data.examples import Example
 class RewardModelScorer:
     """A scorer that sends each prompt and response through the reward model on the workers."""
 
-    def __init__(self, client: TrainingClient, max_length: int | None) -> None:
-        role = client.roles["reward"]
-        self._client = client
-        self._tokenizer = role.tokenizer()
-        self._pad_id = role.architecture().get_text_config().pad_token_id
-        self._limit = max_length or client.models["reward"].context
+    def __init__(self, model: Model, max_length: int | None) -> None:
+        self._model = model
+        self._tokenizer = model.role.tokenizer()
+        self._pad_id = model.role.architecture().get_text_config().pad_token_id
+        self._limit = max_length or model.info.context
         self._has_warned = False
 
     def score(self, examples: Sequence[Example], responses: Sequence[str]) -> Array:
@@ -46,7 +45,7 @@ class RewardModelScorer:
         batch = Batch.of_rows(rows)
         last = np.zeros(len(batch.mask), dtype=bool)
         last[batch.offsets[1:] - 1] = True
-        return self._client.add_rewards(batch.with_columns(mask=last)).rewards[last]
+        return self._model.forward(batch.with_columns(mask=last), rewards="values").rewards[last]
 
     def _render(self, example: Example, response: str) -> str:
         reply = {"role": "assistant", "content": self._tokenizer.escape_special_tokens(response)}

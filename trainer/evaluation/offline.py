@@ -10,11 +10,11 @@ import numpy as np
 
 from config.errors import RunError, UserError, one_line, printable
 from config.log import log
-from config.schema import DISTILLATION, MODE, REWARD_MODEL, ROLLOUT, Config
+from config.schema import ACTOR, MODE, REWARD_MODEL, ROLLOUT, Config
 from config.show import without_secrets
 from reward.client import RewardClient
 from rollout.batch import Array, Batch, Finish
-from trainer.algorithms.choice import roles_of
+from trainer.algorithms.registry import roles_of
 from trainer.checks.preflight import checked_inputs
 from trainer.cluster.generator import Generator
 from trainer.cluster.start import start_workers
@@ -51,8 +51,9 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
     """
     engine_only = {
         "trainer.default_local_dir": str(out),
-        # With a teacher, rows without a ground truth would pass, and score 0.
-        f"{DISTILLATION}.teacher_path": None,
+        # An algorithm that needs no scores would let rows without a ground truth pass, and score 0.
+        "algorithm.name": None,
+        f"{ACTOR}.policy_loss.loss_mode": "vanilla",
         MODE: "sync",  # Nothing trains, so the engines take the trainer's devices.
         f"{ROLLOUT}.nnodes": 0,
         f"{ROLLOUT}.free_cache_engine": False,

@@ -10,7 +10,7 @@ import numpy as np
 from config.schema import TrainerConfig
 from rollout.batch import Array, Batch, as_numbers
 from trainer.cluster.generator import Generator
-from trainer.cluster.training_client import TrainingClient
+from trainer.cluster.models import Models
 from trainer.console.bars import bar
 from trainer.data.demonstrations import DemonstrationSet
 from trainer.data.examples import TURNS
@@ -79,7 +79,7 @@ class LossValidator:
     """A validator that reports SFT's loss, as the mean over all trained tokens of the held-out
     rows."""
 
-    client: TrainingClient
+    models: Models
     rows: DemonstrationSet
     batch_size: int
     always_runs_at_end = True
@@ -89,13 +89,14 @@ class LossValidator:
         rows = range(len(self.rows))
         with bar("validation", recurs=True) as show:
             for start in rows[:: self.batch_size]:
-                self.client.stop.check()
+                self.models.stop.check()
                 show(start / len(rows))
                 batch = self.rows.batch(list(rows[start : start + self.batch_size]))
                 if batch.trainable.any():
-                    loss -= self.client.add_old_log_probs(
-                        batch.where(batch.trainable)
-                    ).old_log_probs.sum(dtype=float)
+                    scored = self.models.actor.forward(
+                        batch.where(batch.trainable), old_log_probs="log_probs"
+                    )
+                    loss -= scored.old_log_probs.sum(dtype=float)
                     tokens += batch.mask.sum()
         return {"val/loss": loss / tokens} if tokens else {}
 

@@ -68,8 +68,10 @@ class MicroBatchLimits:
         return MicroBatchLimits(forward, update, largest_cpu_budget)
 
 
-class MicroBatchSizes(NamedTuple):
-    """The largest micro-batch of a call, and its longest sequence, both in tokens per device."""
+class PlannedPass(NamedTuple):
+    """A model's pass with its largest micro-batch and its longest row, in tokens per device."""
 
+    model: str
+    is_update: bool
     largest: int
     longest_row: int

@@ -9,17 +9,11 @@ from config.schema import ROLLOUT, Config
 from rollout.engines.settings import DEFAULT_GPU_MEMORY_UTILIZATION
 from single_controller.base.errors import WorkerError
 from trainer.memory.advice import as_overrides
-from trainer.memory.budgets import MicroBatchSizes, token_budget_key
+from trainer.memory.budgets import PlannedPass, token_budget_key
 from trainer.memory.plan import GPU_MEMORY_UTILIZATION
 from workers.roles import Roles, loaded_roles
 
-UPDATES = {"update_actor": "actor", "update_critic": "critic"}
-FORWARD_PASSES = {
-    "compute_log_probs": "actor",
-    "compute_ref_log_probs": "ref",
-    "compute_values": "critic",
-    "compute_rewards": "reward",
-}
+MODEL_PHASES = ("forward", "forward_backward", "optim_step")
 ENGINE_PHASES = ("start_engine", "sync_weights", "generate")
 UTILIZATION_STEP, LOWEST_UTILIZATION, FEWEST_BATCHED_TOKENS = 0.1, 0.1, 512
 
@@ -29,10 +23,10 @@ class OutOfMemoryError(WorkerError):
     there are any."""
 
     def __init__(
-        self, error: WorkerError, config: Config, roles: Roles, sizes: MicroBatchSizes | None
+        self, error: WorkerError, config: Config, roles: Roles, last: PlannedPass | None
     ) -> None:
         self.config = config
-        self.changes = _leaner_settings(error.phase, config, roles, sizes)
+        self.changes = _leaner_settings(error.phase, config, roles, last)
         if self.changes:
             advice = f"These settings need less memory: {as_overrides(self.changes)}"
         else:
@@ -45,14 +39,11 @@ class OutOfMemoryError(WorkerError):
 
 
 def _leaner_settings(
-    phase: str, config: Config, roles: Roles, sizes: MicroBatchSizes | None
+    phase: str, config: Config, roles: Roles, last: PlannedPass | None
 ) -> dict[str, Any]:
-    if name := UPDATES.get(phase):
-        return _leaner_update(name, config, roles, sizes)
-    if name := FORWARD_PASSES.get(phase):
-        loaded = roles[roles[name].shares_weights_of or name]
-        offloads = _offloads(config, roles, [f"{loaded.keys.fsdp}.param_offload"], engine=True)
-        return _smaller_budget(roles[name].keys.forward, config, sizes) | offloads
+    if last and phase in MODEL_PHASES:
+        leaner = _leaner_update if last.is_update else _leaner_forward
+        return leaner(last, config, roles)
     if phase in ENGINE_PHASES and config.needs_engine:
         meets_models = config.has_colocated_engines and phase != "start_engine"
         return _smaller_engine(phase, config) | (
@@ -67,29 +58,34 @@ def _leaner_settings(
     )
 
 
-def _leaner_update(
-    name: str, config: Config, roles: Roles, sizes: MicroBatchSizes | None
-) -> dict[str, Any]:
-    keys = roles[name].keys
+def _leaner_forward(last: PlannedPass, config: Config, roles: Roles) -> dict[str, Any]:
+    role = roles[last.model]
+    loaded = roles[role.shares_weights_of or last.model]
+    offloads = _offloads(config, roles, [f"{loaded.keys.fsdp}.param_offload"], engine=True)
+    return _smaller_budget(role.keys.forward, config, last) | offloads
+
+
+def _leaner_update(last: PlannedPass, config: Config, roles: Roles) -> dict[str, Any]:
+    keys = roles[last.model].keys
     checkpointing = config.value(keys.gradient_checkpointing)
     if checkpointing is False or (checkpointing is None and config.trainer.device != "cuda"):
         return {keys.gradient_checkpointing: True}
-    guests = [role.keys for role in roles.values() if role.runs_within == name]
+    guests = [role.keys for role in roles.values() if role.runs_within == last.model]
     in_use = [f"{running.fsdp}.param_offload" for running in (keys, *guests)]
     offloads = _offloads(config, roles, [*in_use, f"{keys.fsdp}.optimizer_offload"], engine=True)
-    return _smaller_budget(keys.update, config, sizes) | offloads
+    return _smaller_budget(keys.update, config, last) | offloads
 
 
-def _smaller_budget(prefix: str, config: Config, sizes: MicroBatchSizes | None) -> dict[str, Any]:
+def _smaller_budget(prefix: str, config: Config, last: PlannedPass) -> dict[str, Any]:
     """Halve what was really used.
 
     That does not help where the largest micro-batch was a single row.
     """
-    if not sizes or sizes.largest <= sizes.longest_row:
+    if last.largest <= last.longest_row:
         return {}
     return {
         token_budget_key(prefix): max(
-            1, min(config.value(token_budget_key(prefix)) or sizes.largest, sizes.largest) // 2
+            1, min(config.value(token_budget_key(prefix)) or last.largest, last.largest) // 2
         )
     }
 

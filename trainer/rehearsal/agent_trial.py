@@ -20,7 +20,7 @@ from rollout.environments.service.client import AgentService
 from rollout.models.meta_model import build_meta_model, read_architecture, stored_tensors
 from rollout.models.tiny_model import write_tiny_model
 from rollout.replica import ReplicaRollout, Slice
-from trainer.algorithms.choice import roles_of
+from trainer.algorithms.registry import roles_of
 from trainer.data.prompts import PromptSet, has_images
 from trainer.episodes.environment import environment_of
 from trainer.rehearsal.trial_conversation import build_trial_agents

@@ -19,7 +19,7 @@ STAGES = {
     "load_models": "models",
     "sync_weights": "weight sync",
     "generate": "generation",
-    "update_actor": "update",
+    "forward_backward": "update",
     "finish_checkpoint": "save",
     "load_checkpoint": "resume",
 }
@@ -86,6 +86,6 @@ def _details(
         return {"engine": arguments[0].name, "freed": worker.offload.freed_by_sleep}
     if method == "load_models":
         return {"kernel": result["actor"].kernel}
-    if method == "update_actor":
+    if method == "forward_backward":
         return {"compiled": worker.device.compiler.variants > 0}
     return {"is_complete": result} if method == "finish_checkpoint" else {}

@@ -94,10 +94,11 @@ class Outcome:
             ] else "one row at a time"
         if method == "sync_weights":
             return self._judge_sync()
-        if method == "update_actor":
+        if method == "forward_backward":
             if any(self.series("actor/skipped_updates") + self.series("critic/skipped_updates")):
                 return False, "a gradient was not finite: check the loss and the rewards"
-            return True, f"{len(calls)} steps, {'compiled' if details['compiled'] else 'eager'}"
+            steps = len(self.series("training/global_step"))
+            return True, f"{steps} steps, {'compiled' if details['compiled'] else 'eager'}"
         if method == "finish_checkpoint":
             is_complete = all(call.details["is_complete"] for call in calls)
             return is_complete, "" if is_complete else "a checkpoint could not be written"

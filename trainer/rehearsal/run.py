@@ -15,7 +15,7 @@ from config.schema import ACTOR_ROLE, FSDP_SECTIONS, ROLLOUT, ULYSSES, Config
 from rollout.models.tiny_model import write_tiny_model
 from tandem_internal.machine import environment_with
 from tandem_internal.paths import by_step, nearest_existing
-from trainer.algorithms.choice import roles_of
+from trainer.algorithms.registry import roles_of
 from trainer.checks.models import measure, model_problems
 from trainer.rehearsal.hardware import RehearsalHardware, available_hardware
 from trainer.rehearsal.journal import read_journal, with_journal

@@ -9,7 +9,6 @@ from typing import Any
 
 from config.schema import (
     ACTOR,
-    DISTILLATION,
     EXPERT_PARALLEL,
     FSDP_SECTIONS,
     ROLLOUT,
@@ -17,6 +16,7 @@ from config.schema import (
     Config,
 )
 from rollout.models.tiny_model import TINY_EXPERTS
+from trainer.algorithms.registry import algorithm_class
 from trainer.memory.budgets import token_budget_keys
 from trainer.rehearsal.hardware import RehearsalHardware
 from trainer.storage.job_paths import OUTPUTS
@@ -96,8 +96,7 @@ def smaller(config: Config, roles: Roles, hardware: RehearsalHardware) -> dict[s
     )
     if hardware.generating:
         changes |= {f"{ROLLOUT}.nnodes": 1, f"{ROLLOUT}.n_gpus_per_node": hardware.generating}
-    if config.distillation:  # A random model's responses must reach the teacher too.
-        changes[f"{DISTILLATION}.success_reward_threshold"] = -1e9
+    changes |= algorithm_class(config).rehearsal_settings
     return changes | {
         "trainer.device": hardware.device,
         "trainer.nnodes": hardware.nodes,

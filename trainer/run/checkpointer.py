@@ -10,10 +10,10 @@ from pathlib import Path
 
 from config.errors import RunError, UserError, suggestion
 from config.log import log
-from config.schema import Config, Content
+from config.schema import ACTOR_ROLE, Config, Content
 from config.show import without_secrets
 from tandem_internal.paths import MODEL_FOLDER, by_step, temporary_path
-from trainer.cluster.training_client import TrainingClient
+from trainer.cluster.models import Models
 from trainer.episodes.source import Snapshot
 from trainer.run.changes import RunInputs
 from trainer.storage.atomic import remove
@@ -32,7 +32,7 @@ class Checkpointer:
     model so far."""
 
     config: Config
-    client: TrainingClient
+    models: Models
     folder: RunFolder
     run_id: str
     fingerprints: dict[str, str]
@@ -42,7 +42,7 @@ class Checkpointer:
 
     def __post_init__(self) -> None:
         self._contents = (
-            saved_contents(self.client.roles) if self.config.trainer.keeps_checkpoints else {}
+            saved_contents(self.models.roles) if self.config.trainer.keeps_checkpoints else {}
         )
         self._started_step = (
             self.resumed_step if self.folder.folder_at(self.resumed_step).exists() else 0
@@ -52,7 +52,7 @@ class Checkpointer:
         self._writing: int | None = None
         self._has_model = False
         """Whether the newest checkpoint holds a Hugging Face folder."""
-        self.client.group.before_shutdown = self._wait_for_writer
+        self.models.group.before_shutdown = self._wait_for_writer
 
     def is_due(self, step: int) -> bool:
         trainer = self.config.trainer
@@ -72,7 +72,7 @@ class Checkpointer:
     def start_on_request(self, progress: Progress, snapshot: Snapshot) -> None:
         """Start a checkpoint that the user's code has asked for, even if the run keeps none of its
         own accord."""
-        self._contents = saved_contents(self.client.roles)
+        self._contents = saved_contents(self.models.roles)
         self.start(progress, snapshot)
 
     def save(self, progress: Progress, snapshot: Snapshot) -> bool:
@@ -88,9 +88,9 @@ class Checkpointer:
         """
         target = self.folder.model_at(progress.step)
         if self.save(progress, snapshot):
-            is_written = target.exists() or self._has_model or self.client.export_actor(target)
+            is_written = target.exists() or self._has_model or self.models.actor.export(target)
         else:
-            self._write(progress, {"actor": ["hf_model"]}, Snapshot(progress.prompts_drawn))
+            self._write(progress, {ACTOR_ROLE: ["hf_model"]}, Snapshot(progress.prompts_drawn))
             self._finish()
             is_written = progress.step == self._complete_step
         if not is_written:
@@ -133,7 +133,7 @@ class Checkpointer:
         target = self.folder.path / f"{BEST}{step}"
         partial = temporary_path(target)
         is_best = sign * metrics[name] > max(rivals.values(), default=-math.inf)
-        if not (step and is_best and self.client.export_actor(partial)):
+        if not (step and is_best and self.models.actor.export(partial)):
             return
         try:
             (partial / BEST_RECORD).write_text(
@@ -154,7 +154,7 @@ class Checkpointer:
         Rank 0 says if it succeeded, as a network file system may lag.
         """
         if self._writing is not None:
-            if self.client.finish_checkpoint():
+            if self.models.finish_checkpoint():
                 self._complete_step = self._writing
             self._writing = None
 
@@ -176,9 +176,10 @@ class Checkpointer:
     ) -> None:
         trainer, folder = self.config.trainer, self.folder.folder_at(progress.step)
         self._finish()
-        self.client.require_sound()  # This checkpoint may push out the last sound one.
-        self._has_model = "hf_model" in contents["actor"]
-        if self._has_model and not self.client.export_actor(temporary_path(folder) / MODEL_FOLDER):
+        for model in self.models.values():
+            model.require_sound()  # This checkpoint may push out the last sound one.
+        self._has_model = "hf_model" in contents[ACTOR_ROLE]
+        if self._has_model and not self.models.actor.export(temporary_path(folder) / MODEL_FOLDER):
             return
         write_buffer(snapshot.episodes, temporary_path(folder))
         write_budget(snapshot.budget, temporary_path(folder))
@@ -199,5 +200,5 @@ class Checkpointer:
             self.inputs.held_out,
         )
         finish = functools.partial(commit, folder, record, *keep)
-        self.client.group.start_checkpoint(temporary_path(folder), shards, finish)
+        self.models.start_checkpoint(temporary_path(folder), shards, finish)
         self._writing = progress.step

@@ -11,9 +11,8 @@ from config.log import log
 from config.schema import Config
 from reward.client import RewardClient
 from single_controller.base.errors import MissingDevicesError, WorkerError
-from trainer.algorithms.base import Algorithm
-from trainer.algorithms.choice import algorithm_class, roles_of
-from trainer.algorithms.policy_gradient import PolicyGradient
+from trainer.algorithms.base import Algorithm, OnlineAlgorithm
+from trainer.algorithms.registry import algorithm_class, roles_of
 from trainer.cluster.profiler import Profiler
 from trainer.cluster.start import Workers, start_workers
 from trainer.cluster.stop_signals import StopSignals
@@ -152,25 +151,27 @@ class Job:
         with start_workers(
             config, roles_of, folder.logs, self.stop, self._workload(), self.worker_class
         ) as workers:
-            client = workers.training
-            assert client
+            models = workers.models
+            assert models
             # While a lost node is away, the cluster could not tell how many GPUs a node has.
             per_node = workers.group.world_size // config.trainer.nnodes
             self.config = workers.config.with_values({"trainer.n_gpus_per_node": per_node})
             if checkpoint:
-                client.load_checkpoint(checkpoint, config.trainer.val_only)
+                models.load_checkpoint(checkpoint, config.trainer.val_only)
             check_engine(workers, self.training_rows or self.validation_rows)
             environment = None
             if workers.generator:
-                environment = start_environment(workers, self.training_rows, self.pool)
+                environment = start_environment(
+                    workers, self.training_rows, self.pool, algorithm_class(config).needs_signal
+                )
             validator = self._validator(workers, environment, loggers)
             if config.trainer.val_only:
                 return loggers.log(progress.step, validator.run(progress.step))
             order = self._order()
             order.sampler = user_sampler
-            algorithm = algorithm_class(config)(
-                config, client, order.total_steps, progress.kl_coefficient
-            )
+            algorithm = algorithm_class(config)(config, models)
+            if progress.kl_coefficient is not None:
+                algorithm.load_state_dict({"kl_coefficient": progress.kl_coefficient})
             trainer = Trainer(
                 config.trainer,
                 self._source(algorithm, workers, environment, order, checkpoint),
@@ -178,7 +179,7 @@ class Job:
                 validator,
                 Checkpointer(
                     config,
-                    client,
+                    models,
                     folder,
                     self.run_id,
                     self.fingerprints,
@@ -187,7 +188,9 @@ class Job:
                 ),
                 Recorder(folder.trainer_config, folder, self.training_rows, config.rollout.n),
                 Profiler(config, workers.group, folder.traces),
-                HealthMonitor(config, explained_gap(config, client.models["actor"].is_fp32)),
+                HealthMonitor(
+                    config, explained_gap(config, models.actor.info.is_fp32), algorithm.needs_signal
+                ),
                 loggers,
                 Callbacks(config.trainer.callbacks, self.training_rows),
                 workers.devices,
@@ -209,9 +212,9 @@ class Job:
             return RolloutValidator(
                 self.folder.trainer_config, workers.generator, held_out, loggers
             )
-        assert workers.training and isinstance(self.validation_rows, DemonstrationSet)
+        assert workers.models and isinstance(self.validation_rows, DemonstrationSet)
         return LossValidator(
-            workers.training, self.validation_rows, self.config.data.train_batch_size
+            workers.models, self.validation_rows, self.config.data.train_batch_size
         )
 
     def _source(
@@ -226,14 +229,14 @@ class Job:
         order.resume(progress)
         if isinstance(rows, DemonstrationSet):
             return DemonstrationSource(rows, order, config.data.train_batch_size, progress.metrics)
-        assert workers.generator and environment and isinstance(algorithm, PolicyGradient)
+        assert workers.generator and environment and isinstance(algorithm, OnlineAlgorithm)
         scheduler = Scheduler(
             config,
             workers.generator,
             environment,
             order,
             algorithm.prepare,
-            lambda: algorithm.client.weight_version,
+            lambda: algorithm.models.actor.version,
         )
         if checkpoint:
             snapshot = after_resume(checkpoint, config, rows, order)

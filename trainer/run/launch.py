@@ -4,7 +4,7 @@ from config.log import log
 from config.schema import Config
 from reward.client import RewardClient
 from rollout.models.files import is_available_offline
-from trainer.algorithms.choice import roles_of
+from trainer.algorithms.registry import roles_of
 from trainer.checks.preflight import checked_inputs
 from trainer.checks.settings import setting_notes
 from trainer.cluster.node_checks import cluster_findings

@@ -11,7 +11,7 @@ from config.log import log
 from config.schema import TrainerConfig
 from rollout.batch import Batch
 from single_controller.base.errors import WorkerError
-from trainer.algorithms.base import Algorithm
+from trainer.algorithms.base import Algorithm, Schedule
 from trainer.cluster.profiler import Profiler
 from trainer.cluster.stop_signals import StoppedError
 from trainer.console.bars import bar
@@ -51,7 +51,7 @@ class Trainer:
 
         If anything ends the run early, save the last finished step first, if that is possible.
         """
-        self._updates_at_progress = self.algorithm.client.updates
+        self._updates_at_progress = self.algorithm.models.updates
         self._snapshot = self.source.snapshot
         try:
             self._run_steps(has_logged_start)
@@ -89,7 +89,7 @@ class Trainer:
     def _save_after_crash(self) -> bool:
         # The weights must still be those of that step, and a second failure must not hide the
         # first.
-        if self.progress.step and self.algorithm.client.updates == self._updates_at_progress:
+        if self.progress.step and self.algorithm.models.updates == self._updates_at_progress:
             with suppress(Exception):
                 return self.checkpointer.save(self.progress, self._snapshot)
         return False
@@ -122,11 +122,11 @@ class Trainer:
         return step.wants_stop
 
     def _step(self) -> tuple[Batch, Meter]:
-        source, algorithm, client = self.source, self.algorithm, self.algorithm.client
+        source, algorithm, models = self.source, self.algorithm, self.algorithm.models
         meter, step = Meter(), self.progress.step + 1
-        client.stop.check()
+        models.stop.check()
         source.order.update_expected_steps(self.progress)
-        algorithm.total_steps = source.order.expected_steps
+        schedule = Schedule(step, source.order.expected_steps)
         # With separate engines a sampler also draws during the update, so the two seeds must
         # differ.
         seed_plugins(self.config.seed, step, "/prompts")
@@ -134,35 +134,43 @@ class Trainer:
             meter["training/epoch"] = source.order.epoch
             episodes = source.next(meter)
             self.recorder.keep_episodes(
-                episodes, step, algorithm.total_steps, algorithm.kl_coefficient, meter
+                episodes,
+                step,
+                schedule.total_steps,
+                algorithm.state_dict().get("kl_coefficient"),
+                meter,
             )
             # A sampler may have drawn any count of numbers meanwhile.
             seed_plugins(self.config.seed, step)
             trainable = episodes.where(episodes.trainable)
-            with_advantages = algorithm.learn(trainable, step, meter) if len(trainable) else None
+            # From here on the weights may change, so the step must be finished.
+            models.stop.check()
+            with_advantages = (
+                algorithm.learn(trainable, schedule, meter) if len(trainable) else None
+            )
             # An error in the bookkeeping below must not cost the update.
             self._finish_step(step, meter)
             self.recorder.keep_samples(episodes, with_advantages, step)
             self.recorder.keep_never_solved(self._snapshot.budget)
-            meter |= source.metrics(episodes) | client.status()
+            meter |= source.metrics(episodes) | models.status()
         meter |= speed_metrics(episodes, meter, self.devices) | {"training/global_step": step}
         self.health.observe(episodes, meter)
         self._finish_step(step, meter)
         return episodes, meter
 
     def _finish_step(self, step: int, meter: Meter) -> None:
-        snapshot, client = self.source.snapshot, self.algorithm.client
+        snapshot, models = self.source.snapshot, self.algorithm.models
         self.progress = Progress(
             step,
             snapshot.prompts_taken,
-            self.algorithm.kl_coefficient,
+            self.algorithm.state_dict().get("kl_coefficient"),
             meter.plain(),
             snapshot.backlog,
-            client.weight_version,
+            models.actor.version,
             snapshot.sampler_state,
             self.source.order.mixture_draws(snapshot.prompts_taken),
         )
-        self._updates_at_progress, self._snapshot = client.updates, snapshot
+        self._updates_at_progress, self._snapshot = models.updates, snapshot
 
     def _with_validation(self, meter: Meter) -> Meter:
         """Validate if that is due, and add the metrics to the meter."""

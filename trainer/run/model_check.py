@@ -43,8 +43,8 @@ def check_engine(workers: Workers, rows: PromptSet) -> None:
 
     This must come before agents are started.
     """
-    config, generator, training = workers.config, workers.generator, workers.training
-    if not (generator and training and len(rows)) or config.trainer.model_check == "skip":
+    config, generator, models = workers.config, workers.generator, workers.models
+    if not (generator and models and len(rows)) or config.trainer.model_check == "skip":
         return
     text, *with_image = _prompts(rows, config.context_length)
     episodes = [Episode(text, sample) for sample in range(max(SAMPLES, generator.replica_count))]
@@ -59,10 +59,10 @@ def check_engine(workers: Workers, rows: PromptSet) -> None:
         samplings.append(
             replace(sampling, top_p=config.rollout.top_p, top_k=max(config.rollout.top_k, 0))
         )
-    limit, means = explained_gap(config, training.models["actor"].is_fp32), []
+    limit, means = explained_gap(config, models.actor.info.is_fp32), []
     for sampling in samplings:
         batch = generator.sample(episodes, sampling, "check", name="checking the engine")
-        batch = training.add_old_log_probs(batch)
+        batch = models.actor.forward(batch, old_log_probs="log_probs")
         gaps = np.abs(batch.old_log_probs - batch.sampler_log_probs)
         by_row = batch.row_sums(gaps) / batch.lengths
         if not (gaps.mean() <= limit and by_row.max() <= ONE_RESPONSE * limit):

@@ -11,8 +11,8 @@ from config.log import log
 from config.schema import Config
 from rollout.tokenizer import Tokenizer
 from tandem_internal.paths import by_step
-from trainer.algorithms.advantages import ESTIMATORS
-from trainer.algorithms.choice import algorithm_class, roles_of
+from trainer.algorithms.base import Schedule
+from trainer.algorithms.registry import algorithm_class, roles_of
 from trainer.checks.models import model_problems
 from trainer.checks.output import folder_finding
 from trainer.cluster.profiler import Profiler
@@ -59,26 +59,29 @@ def replay(config: Config, worker_class: type[ColocatedWorker]) -> None:
             LoggerGroup(config, folder, run_id) as loggers,
             start_workers(config, roles_of, folder.logs, None, workload, worker_class) as workers,
         ):
-            client, profiler = workers.training, Profiler(config, workers.group, folder.traces)
-            assert client
+            models, profiler = workers.models, Profiler(config, workers.group, folder.traces)
+            assert models
             if checkpoint:
-                client.load_checkpoint(checkpoint)
-            algorithm = algorithm_class(config)(
-                config, client, first.total_steps, first.kl_coefficient
-            )
+                models.load_checkpoint(checkpoint)
+            algorithm = algorithm_class(config)(config, models)
+            if first.kl_coefficient is not None:
+                algorithm.load_state_dict({"kl_coefficient": first.kl_coefficient})
             for step, (_, saved) in enumerate(files, first.step):
                 seed_plugins(config.trainer.seed, step)
-                algorithm.total_steps = saved.total_steps
                 episodes, meter = saved.episodes, Meter()
                 with profiler.tracing(step), meter.time("step"):
                     if episodes.trainable.any():
-                        algorithm.learn(episodes.where(episodes.trainable), step, meter)
+                        algorithm.learn(
+                            episodes.where(episodes.trainable),
+                            Schedule(step, saved.total_steps),
+                            meter,
+                        )
                 meter |= episode_metrics(episodes, config.data.max_prompt_length)
                 loggers.log(
                     step,
                     meter
                     | speed_metrics(episodes, meter, workers.group.world_size)
-                    | client.status(),
+                    | models.status(),
                 )
         log.info("The replay's metrics are in %s", folder.metrics)
 
@@ -95,24 +98,13 @@ def _read_in_order(patterns: list[str]) -> list[tuple[Path, SavedStep]]:
 
 
 def _problems(file: Path, saved: SavedStep, config: Config, tokenizer: Tokenizer) -> Iterator[str]:
-    estimator = config.algorithm.adv_estimator
-    again = "Save the episodes from a run with that setting."
     if saved.vocabulary != tokenizer.vocabulary_digest:
         yield (
             f"{KEY}: {file} holds the tokens of another vocabulary than {config.model.path}. Name "
             "its run's model."
         )
-    if ESTIMATORS[estimator].needs_greedy_baseline and saved.episodes.baselines is None:
-        yield (
-            f"{KEY}: {file} has no greedy baselines, which algorithm.adv_estimator={estimator} "
-            f"reads. {again}"
-        )
-    if (
-        config.distillation
-        and not config.distillation.teacher_path
-        and saved.episodes.teacher_prompts is None
-    ):
-        yield f"{KEY}: {file} has no teacher's prompts, which loss_mode=sdpo reads. {again}"
+    for missing in algorithm_class(config).missing_columns(config, saved.episodes):
+        yield f"{KEY}: {file} has {missing}. Save the episodes from a run with that setting."
 
 
 def _checkpoint_before(

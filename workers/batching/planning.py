@@ -199,13 +199,3 @@ def _fill_micro_batches(
         micro_batches[index].add(bundle)
         heapq.heapreplace(cheapest, (micro_batches[index].cost, index))
     return micro_batches
-
-
-def cut_mini_batches(batch: Batch, prompts_per_mini_batch: int) -> list[Array]:
-    """Return the row indices of each mini-batch.
-
-    A group stays together, and the last mini-batch may be smaller.
-    """
-    _, group = np.unique(batch.groups, return_inverse=True)
-    mini_batch_of_row = group // prompts_per_mini_batch
-    return [np.flatnonzero(mini_batch_of_row == index) for index in np.unique(mini_batch_of_row)]

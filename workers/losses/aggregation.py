@@ -1,5 +1,4 @@
-"""Reduce per-token losses to one number (`loss_agg_mode`), with denominators from the full
-mini-batch."""
+"""Reduce per-token losses to one number (`loss_agg_mode`), with the mini-batch's denominators."""
 
 from dataclasses import dataclass
 
@@ -12,17 +11,21 @@ from rollout.transfer import to_device
 
 
 @dataclass(frozen=True)
-class MiniBatchTotals:
-    """The numbers of trained tokens and of rows in a mini-batch, before it is split and before any
-    row is skipped."""
+class Totals:
+    """A loss's denominators: the trained tokens and the rows of one optimizer step."""
 
     tokens: int
     rows: int
 
+    @staticmethod
+    def of(*batches: Batch) -> "Totals":
+        """Count the batches before they are split, and before any row is skipped."""
+        tokens = sum(int(batch.mask.sum()) for batch in batches)
+        return Totals(tokens, sum(int(batch.trainable.sum()) for batch in batches))
+
 
 class Rows:
-    """Per-row reductions over flat tensors that hold one value per response token, one row after
-    the other."""
+    """Reductions by row, over flat tensors with one value for each response token."""
 
     def __init__(self, batch: Batch, device: torch.device) -> None:
         self.mask = to_device(batch.mask, device)
@@ -56,7 +59,7 @@ class Rows:
 def aggregate(
     per_token: Tensor,
     rows: Rows,
-    totals: MiniBatchTotals,
+    totals: Totals,
     mode: str,
     scale_factor: float | None = None,
 ) -> Tensor:

@@ -1,4 +1,4 @@
-"""The objectives: what a model minimises on one micro-batch, given its named outputs."""
+"""The losses: what a model minimises on one micro-batch, given its named outputs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,34 +10,34 @@ from torch import Tensor
 from config.schema import ActorConfig, CriticConfig, RolloutCorrectionConfig
 from rollout.batch import Array, Batch
 from rollout.transfer import to_device
-from workers.losses.aggregation import MiniBatchTotals, Rows, aggregate
+from workers.losses.aggregation import Rows, Totals, aggregate
 from workers.losses.correction import importance_weights
 from workers.losses.kl import kl_estimate
 from workers.losses.policy import PolicyInputs, chosen_loss
 
 
 @dataclass(frozen=True)
-class Objective:
+class Loss:
     """The loss of one micro-batch, with its metrics."""
 
-    loss: Tensor
-    loss_terms: dict[str, Tensor] = field(default_factory=dict)
+    value: Tensor
+    terms: dict[str, Tensor] = field(default_factory=dict)
     """These metrics add up over micro-batches as the loss does."""
     token_sums: dict[str, Tensor] = field(default_factory=dict)
     """These metrics are summed over trained tokens, to be divided by the number of tokens that were
     computed."""
 
 
-ObjectiveFunction = Callable[[dict[str, Tensor], Batch, MiniBatchTotals], Objective]
+LossFunction = Callable[[dict[str, Tensor], Batch, Totals], Loss]
 
 
-def actor_objective(
+def actor_loss(
     outputs: dict[str, Tensor],
     batch: Batch,
-    totals: MiniBatchTotals,
+    totals: Totals,
     config: ActorConfig,
     correction: RolloutCorrectionConfig,
-) -> Objective:
+) -> Loss:
     """Return the configured policy loss, with the entropy bonus and the KL loss."""
     log_probs = outputs["log_probs"]
     rows = Rows(batch, log_probs.device)
@@ -75,7 +75,7 @@ def actor_objective(
             kl_estimate(log_probs, _like(log_probs, batch.ref_log_probs), config.kl_loss_type)
         )
         loss = loss + config.kl_loss_coef * terms["kl_loss"]
-    return Objective(
+    return Loss(
         loss, terms, _token_sums({"ppo_kl": -inputs.log_ratio, **metrics}, rows, log_probs.dtype)
     )
 
@@ -98,9 +98,9 @@ def _old_policy(
     return _like(log_probs, batch.sampler_log_probs) if correction.bypass_mode else trainer, weights
 
 
-def supervised_objective(
-    outputs: dict[str, Tensor], batch: Batch, totals: MiniBatchTotals, config: ActorConfig
-) -> Objective:
+def supervised_loss(
+    outputs: dict[str, Tensor], batch: Batch, totals: Totals, config: ActorConfig
+) -> Loss:
     """Return the negative log-likelihood of the trained tokens."""
     log_probs = outputs["log_probs"]
     loss = aggregate(
@@ -110,12 +110,12 @@ def supervised_objective(
         config.loss_agg_mode,
         config.loss_scale_factor,
     )
-    return Objective(loss, {"loss": loss})
+    return Loss(loss, {"loss": loss})
 
 
-def critic_objective(
-    outputs: dict[str, Tensor], batch: Batch, totals: MiniBatchTotals, config: CriticConfig
-) -> Objective:
+def critic_loss(
+    outputs: dict[str, Tensor], batch: Batch, totals: Totals, config: CriticConfig
+) -> Loss:
     """Return PPO's clipped value loss."""
     values = outputs["values"]
     rows = Rows(batch, values.device)
@@ -132,7 +132,7 @@ def critic_objective(
         config.loss_scale_factor,
     )
     sums = _token_sums({"vf_clipfrac": clipped > plain, "vpred_mean": values}, rows, values.dtype)
-    return Objective(loss, {"vf_loss": loss}, sums)
+    return Loss(loss, {"vf_loss": loss}, sums)
 
 
 def _like(model_output: Tensor, column: Array) -> Tensor:

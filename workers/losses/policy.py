@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     LossOutput = tuple[Tensor, dict[str, Tensor]]
     """A policy loss returns the loss per token, and per-token metrics by name."""
-    LossFunction = Callable[["PolicyInputs", ActorConfig], LossOutput]
+    PolicyLossFunction = Callable[["PolicyInputs", ActorConfig], LossOutput]
 
 CLIP_KEYS = ("clip_ratio", "clip_ratio_low", "clip_ratio_high")
 
@@ -56,7 +56,7 @@ class PolicyInputs:
 class PolicyLoss:
     """A registered policy loss, with the properties that the trainer needs to know about it."""
 
-    function: LossFunction
+    function: PolicyLossFunction
     zero_without_advantage: bool = False
     """Whether a row whose advantages are all zero has no gradient, so that it can be left out."""
     aggregation: Aggregation | None = None
@@ -78,13 +78,15 @@ class PolicyLoss:
 POLICY_LOSSES: dict[str, PolicyLoss] = {}
 
 
-def register_policy_loss(name: str, **traits: Any) -> Callable[[LossFunction], LossFunction]:
+def register_policy_loss(
+    name: str, **traits: Any
+) -> Callable[[PolicyLossFunction], PolicyLossFunction]:
     """Return a decorator that registers a loss as `loss_mode=name`.
 
     `traits` are the fields of `PolicyLoss`.
     """
 
-    def register(function: LossFunction) -> LossFunction:
+    def register(function: PolicyLossFunction) -> PolicyLossFunction:
         POLICY_LOSSES[name] = PolicyLoss(function, **traits)
         return function
 

@@ -1,4 +1,4 @@
-"""One of a rank's models under FSDP2: actor, reference, teacher, critic or reward model."""
+"""One of a rank's models under FSDP2."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,8 +41,7 @@ UNSHARDED_FRACTION = 0.1
 
 
 def keeps_weights(spare_bytes: float, fsdp: FrozenFsdpConfig) -> bool:
-    """Return whether a model stays gathered through a mini-batch, given what that leaves of
-    `UNSHARDED_FRACTION`."""
+    """Return whether a model stays gathered, given what that leaves of `UNSHARDED_FRACTION`."""
     if fsdp.reshard_after_forward is None:
         return spare_bytes >= 0 and not fsdp.offload_policy
     return not fsdp.reshard_after_forward
@@ -83,9 +82,6 @@ class ShardedModel:
         )
         self._experts = fused_experts(module)
         self._expert_ranks = role.fsdp.expert_ranks if self._experts else 1
-        self.records_choices = role.router_replay == "R2"
-        """Whether the pass that finds the old log-probs also finds the experts that the update is
-        to use."""
         if self._experts and role.training:
             module.routing = Routing(module.network, replays=role.router_replay != "disabled")
         module.train()
@@ -141,8 +137,7 @@ class ShardedModel:
 
     @torch.no_grad()
     def non_finite_weight(self, trainable_only: bool = False) -> str | None:
-        """Return the name of the first weight whose norm is not finite on some rank, if there is
-        one."""
+        """Return the name of the first weight whose norm is not finite on some rank, if any."""
         weights = {
             name: weight
             for name, weight in self.module.network.named_parameters()
@@ -161,8 +156,7 @@ class ShardedModel:
 
     @contextmanager
     def as_reference(self) -> Iterator[None]:
-        """Make an adapted model compute as the reference does: with its starting adapter, or with
-        none."""
+        """Make an adapted model compute as the reference: with its starting adapter, or none."""
         assert self.adapter
         if not self._starting_adapter:
             with self.adapter.disabled():
@@ -223,15 +217,17 @@ class ShardedModel:
 
         If memory allows, FSDP gathers and reduces only once for them all.
         """
-        for left, micro_batch in zip(
-            reversed(range(len(micro_batches))), micro_batches, strict=True
-        ):
-            self._root.set_reshard_after_backward(not (left and self._keeps_weights))
-            self._root.set_requires_gradient_sync(not (left and self._keeps_gradients))
+        for number, micro_batch in enumerate(micro_batches, 1):
+            is_last = number == len(micro_batches)
+            self._root.set_reshard_after_backward(is_last or not self._keeps_weights)
+            self._root.set_requires_gradient_sync(is_last or not self._keeps_gradients)
             # Under hybrid sharding, the replicas exchange their sums once. That traffic crosses the
             # nodes.
-            self._root.set_requires_all_reduce(not left)
+            self._root.set_requires_all_reduce(is_last)
             yield micro_batch
+
+    def finish_gradients(self) -> None:
+        """Make the gradient ready for the optimizer. It must be called once for each step."""
         # FSDP has averaged over the ranks that hold the same experts, but the tokens of all ranks
         # have come to them.
         for experts in self._experts if self._expert_ranks > 1 else ():
@@ -245,14 +241,12 @@ class ShardedModel:
 
         `columns` maps each to the name of the output that it holds.
         """
-        records = self.records_choices and "old_log_probs" in columns
-        outputs = [self.forward(micro_batch, records=records) for micro_batch in micro_batches]
+        outputs = [self.forward(rows, records=CHOICES in columns) for rows in micro_batches]
         self.reshard()
-        return [with_outputs(*pair, columns) for pair in zip(micro_batches, outputs, strict=True)]
+        return with_outputs(micro_batches, outputs, columns)
 
     def reshard(self) -> None:
-        """Free the gathered weights, which FSDP keeps after a forward pass that has no backward
-        pass."""
+        """Free the gathered weights, which FSDP keeps after a forward pass with no backward."""
         for module in self.module.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
@@ -319,8 +313,7 @@ class ShardedModel:
         return ValueModel(network), adapter
 
     def _probe(self, fsdp: FrozenFsdpConfig) -> None:
-        """Find out whether the model can be packed, and whether it can keep weights and gradients
-        gathered."""
+        """Find out whether the model can be packed, and keep weights and gradients gathered."""
         module, device = self.module, self.device
         weights = sum(parameter.numel() for parameter in module.parameters())
         in_experts = sum(
@@ -356,13 +349,14 @@ class ShardedModel:
         return self.device.is_gpu if switch is None else switch
 
 
-def with_outputs(batch: Batch, outputs: Outputs, columns: dict[str, str]) -> Batch:
-    """Return the batch with new columns.
-
-    `columns` maps each to the name of the output that it holds.
-    """
-    if CHOICES in outputs:
-        batch = with_choices(batch, outputs[CHOICES].cpu().numpy())
-    return batch.with_columns(
-        **{column: outputs[name].detach().cpu().numpy() for column, name in columns.items()}
-    )
+def with_outputs(
+    micro_batches: list[Batch], outputs: list[Outputs], columns: dict[str, str]
+) -> list[Batch]:
+    """Return the rows with the new columns alone. The driver still has their other ones."""
+    answers = []
+    for rows, own in zip(micro_batches, outputs, strict=True):
+        found = {column: own[name].cpu().numpy() for column, name in columns.items()}
+        if CHOICES in found:
+            found[CHOICES] = with_choices(rows, found[CHOICES]).routed_experts
+        answers.append(rows.only().without_images().without_kept_sets().with_columns(**found))
+    return answers

@@ -38,7 +38,7 @@ class Teacher:
             [(weight, _head_inputs(model, micro_batch)) for weight, model in mix if weight], config
         )
 
-    def end_step(self, student_has_changed: bool) -> None:
+    def end_update(self, student_has_changed: bool) -> None:
         self.model.reshard()
         if self.follows and student_has_changed:
             self.move_towards_student(self._config.teacher_update_rate)

@@ -37,6 +37,8 @@ class Offloadable:
     offload: bool | None
     """With None, it is offloaded only if the engine needs the memory."""
     on_device: bool = True
+    users: int = 0
+    """The number of open `computing` blocks that need it. While there is one, it stays."""
 
 
 class OffloadManager:
@@ -76,9 +78,11 @@ class OffloadManager:
         """Keep the engine asleep, and what is needed on the device."""
         self._sleep()
         for offloadable in needed:
+            offloadable.users += 1
             self._move(offloadable, to_device=True)
         yield
         for offloadable in needed:
+            offloadable.users -= 1
             self._release(offloadable)
 
     @contextmanager
@@ -122,7 +126,7 @@ class OffloadManager:
             self._release(offloadable)
 
     def _release(self, offloadable: Offloadable) -> None:
-        if offloadable.offload:
+        if offloadable.offload and not offloadable.users:
             self._move(offloadable, to_device=False)
 
     def _move(self, offloadable: Offloadable, to_device: bool) -> None:

@@ -16,9 +16,9 @@ from trainer.algorithms.correction import apply_rollout_correction
 from trainer.algorithms.kl_penalty import TokenRewards
 from trainer.evaluation.validation import validation_metrics
 from trainer.monitoring.meter import Meter
-from workers.losses.aggregation import MiniBatchTotals
+from workers.losses.aggregation import Totals
 from workers.losses.kl import kl_estimate
-from workers.losses.objectives import actor_objective
+from workers.losses.objectives import actor_loss
 from workers.losses.policy import POLICY_LOSSES
 
 CORRECTION = "algorithm.rollout_correction"
@@ -88,10 +88,9 @@ def test_an_empty_mask_gives_no_nan_in_advantages(estimator):
 
 def loss_and_gradient(batch, log_probs, *overrides):
     config, log_probs = config_with(*overrides), torch.tensor(log_probs, requires_grad=True)
-    totals = MiniBatchTotals(int(batch.mask.sum()), int(batch.trainable.sum()))
-    loss = actor_objective(
-        {"log_probs": log_probs}, batch, totals, config.actor, config.correction
-    ).loss
+    totals = Totals(int(batch.mask.sum()), int(batch.trainable.sum()))
+    outputs = {"log_probs": log_probs}
+    loss = actor_loss(outputs, batch, totals, config.actor, config.correction).value
     return loss.item(), torch.autograd.grad(loss, log_probs)[0].tolist()
 
 

@@ -14,9 +14,9 @@ from tests.support.launches import ACTOR, REQUIRED, config_with, job_of
 from tests.support.models import stock_model
 from tests.support.workers import local_workers
 from trainer.algorithms.advantages import add_advantages
-from workers.losses.aggregation import MiniBatchTotals
+from workers.losses.aggregation import Totals
 from workers.losses.covariance import random_within_bounds
-from workers.losses.objectives import actor_objective
+from workers.losses.objectives import actor_loss
 
 LOW, HIGH, CAP, COEFFICIENT = 0.05, 0.15, 2.0, 0.3
 SETTINGS = [
@@ -75,10 +75,9 @@ def test_a_loss_and_its_gradient(name):
     )
     config = config_with(f"{ACTOR}.policy_loss.loss_mode={name}", *SETTINGS)
     log_probs = torch.tensor(np.log(p), requires_grad=True)
-    totals = MiniBatchTotals(count, 1)
-    loss = actor_objective(
-        {"log_probs": log_probs}, batch, totals, config.actor, config.correction
-    ).loss
+    totals = Totals(count, 1)
+    outputs = {"log_probs": log_probs}
+    loss = actor_loss(outputs, batch, totals, config.actor, config.correction).value
     losses, gradients = (
         np.array(list(map(FORMULAS[name], p, old, advantages, selected))).T * weights / count
     )
@@ -139,7 +138,7 @@ def test_the_chosen_tokens_do_not_depend_on_the_micro_batches(tiny_model, name):
 def gdpo(extras, **settings):
     batch = Batch.of_rows([([0], [0]), ([0], [0] * 2), ([0], [0]), ([1], [0] * 3), ([1], [0])])
     columns = {name: objects(values) for name, values in extras.items()}
-    config = AlgorithmConfig("gdpo", gdpo_reward_keys=["acc", "format"], **settings)
+    config = AlgorithmConfig(adv_estimator="gdpo", gdpo_reward_keys=["acc", "format"], **settings)
     return add_advantages(
         batch.with_columns(extras=columns, rewards=np.zeros(8)), config, 3
     ).advantages

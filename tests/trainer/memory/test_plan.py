@@ -15,7 +15,7 @@ from tests.support.launches import ACTOR, MODEL, ROLLOUT, job_of
 from tests.support.simulated_cuda import simulated_cuda
 from tests.support.workers import local_workers
 from trainer import doctor
-from trainer.algorithms.choice import roles_of
+from trainer.algorithms.registry import roles_of
 from trainer.memory.advice import TENSOR_PARALLEL, advice, cache_summary
 from trainer.memory.estimate import Hardware, ModelMemory, total_bytes
 from trainer.memory.launch_plan import LaunchPlan
@@ -208,11 +208,11 @@ def test_on_a_cpu_the_default_budget_keeps_a_group_together_if_memory_allows(tin
     with local_workers(
         tiny_model(), "data={max_prompt_length:400,max_response_length:100}"
     ) as workers:
-        workers.training.add_old_log_probs(batch)
-        assert workers.training.dispatcher.last_sizes.largest == 400 + 8 * 100
+        workers.with_old_log_probs(batch)
+        assert workers.models.planner.last.largest == 400 + 8 * 100
     with local_workers(tiny_model(), f"{BUDGET}=1024") as workers:
-        workers.training.add_old_log_probs(batch)
-        assert workers.training.dispatcher.last_sizes.largest < 1024
+        workers.with_old_log_probs(batch)
+        assert workers.models.planner.last.largest < 1024
 
 
 def test_with_ample_memory_there_is_no_checkpointing_or_offload(launch_of):

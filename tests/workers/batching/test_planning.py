@@ -7,12 +7,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from config.schema import ActorConfig
 from rollout.batch import Batch
+from trainer.algorithms.mini_batches import mini_batch_masks
 from workers.batching.packing import pack
 from workers.batching.planning import (
     GATHERED_KEY,
     TokenBudget,
-    cut_mini_batches,
     largest_group,
     plan_micro_batches,
 )
@@ -65,7 +66,8 @@ def test_groups_stay_together_when_that_is_balanced_and_split_when_it_is_not():
 
 @given(batches, st.integers(1, 4))
 def test_mini_batches_are_cut_by_prompt(batch, size):
-    parts = [set(batch.groups[rows]) for rows in cut_mini_batches(batch, size)]
+    masks = mini_batch_masks(batch, ActorConfig(ppo_mini_batch_size=size))
+    parts = [set(batch.groups[members]) for members in masks]
     assert sum(map(len, parts)) == len(batch.prompts)
     assert all(len(part) == size for part in parts[:-1])
 

@@ -101,16 +101,14 @@ def test_pefts_all_linear_adapts_experts_and_routers_and_trains_as_in_peft(
     ]
     with local_workers(model, *options, "algorithm.use_kl_in_reward=true") as workers:
         actor = workers.group.worker.training.models["actor"]
-        assert gap(workers.training.add_old_log_probs(batch).old_log_probs, expected) < 1e-4
-        assert (
-            gap(workers.training.add_ref_log_probs(batch).ref_log_probs, stock_model(model)) < 1e-4
-        )
+        assert gap(workers.with_old_log_probs(batch).old_log_probs, expected) < 1e-4
+        assert gap(workers.with_ref_log_probs(batch).ref_log_probs, stock_model(model)) < 1e-4
         before = actor.full_adapter()
         workers.update_actor(batch, lr=0.01)
         assert not any(weight.equal(before[name]) for name, weight in actor.full_adapter().items())
-        trained = workers.training.add_old_log_probs(batch).old_log_probs
+        trained = workers.with_old_log_probs(batch).old_log_probs
         actor.adapter.write(actor.full_adapter(), tmp_path / "trained")
-        workers.training.export_actor(tmp_path / "merged")
+        workers.models.actor.export(tmp_path / "merged")
     assert gap(trained, stock_adapted(stock_model(model), tmp_path / "trained")) < 1e-4
     assert gap(trained, stock_model(tmp_path / "merged")) < 1e-4
 

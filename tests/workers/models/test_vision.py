@@ -108,7 +108,7 @@ def test_the_gradient(load, tiny_model, tmp_path, family, group_ids):
     workers, prompts = start(
         load, folder, tmp_path, f"{MODEL}.enable_gradient_checkpointing={len(group_ids) > 4}"
     )
-    assert not workers.training.models["actor"].unpackable_because
+    assert not workers.models["actor"].info.unpackable_because
     batch, model = responses_to(drawn(prompts), group_ids), stock_vision_model(folder)
     workers.group.run(count_images)
     workers.update_actor(batch, lr=0)
@@ -137,9 +137,9 @@ def test_a_frozen_tower_and_lora_with_a_rank_without_images(
     folder = tiny_model("qwen3_vl")
     options = [f"{ACTOR}.freeze_vision_tower={frozen}", f"{MODEL}.lora_rank={lora}"]
     workers, prompts = start(load, folder, tmp_path, *options, "algorithm.use_kl_in_reward=true")
-    batch = workers.training.add_ref_log_probs(responses_to(drawn(prompts), (0, 0, 1, 1)))
+    batch = workers.with_ref_log_probs(responses_to(drawn(prompts), (0, 0, 1, 1)))
     workers.update_actor(batch, lr=0.01)
-    workers.training.export_actor(tmp_path / "trained")
+    workers.models.actor.export(tmp_path / "trained")
     before, after = stock_vision_model(folder), stock_vision_model(tmp_path / "trained")
     changed = {
         name
@@ -152,7 +152,7 @@ def test_a_frozen_tower_and_lora_with_a_rank_without_images(
     )
     for model, column in (
         (before, batch.ref_log_probs),
-        (after, workers.training.add_old_log_probs(batch).old_log_probs),
+        (after, workers.with_old_log_probs(batch).old_log_probs),
     ):
         np.testing.assert_allclose(
             stock_log_probs(model, tmp_path / "trained", batch).detach(), column, atol=1e-4
@@ -200,7 +200,7 @@ def check_the_gap(load, folder, tmp_path, engine):
     workers, prompts = start(load, folder, tmp_path, f"{ROLLOUT}.name={engine}")
     episodes = [Episode(prompt, sample) for prompt in drawn(prompts) for sample in range(8)]
     for is_last in (False, True):
-        batch = workers.training.add_old_log_probs(
+        batch = workers.with_old_log_probs(
             workers.generator.sample(episodes, Sampling(24, tuple(range(10))), "test")
         )
         assert (
@@ -225,10 +225,10 @@ def test_the_gap(load, tiny_model, tmp_path, family, engine):
 def test_an_image_token_in_a_response_is_just_a_token(load, tiny_model, tmp_path):
     workers, prompts = start(load, tiny_model("qwen3_vl"), tmp_path)
     batch = responses_to(drawn(prompts), (0, 3))
-    before = workers.training.add_old_log_probs(batch).old_log_probs
+    before = workers.with_old_log_probs(batch).old_log_probs
     batch.token_ids[1] = prompts.encoder.images.token_id
     assert np.flatnonzero(
-        abs(workers.training.add_old_log_probs(batch).old_log_probs - before) > 1e-5
+        abs(workers.with_old_log_probs(batch).old_log_probs - before) > 1e-5
     ).tolist() == [
         1,
         2,

@@ -94,7 +94,7 @@ def test_an_adapter_and_the_reference_forward_pass_without_it(
         tiny_model(), *options, f"{MODEL}.enable_gradient_checkpointing=true"
     ) as workers:
         actual = gradient(workers, batch)
-        reference = workers.training.add_ref_log_probs(batch).ref_log_probs
+        reference = workers.with_ref_log_probs(batch).ref_log_probs
     expected = expected_actor_gradient(stock_adapted(stock_model(tiny_model()), adapter), batch)
     assert (
         naive.relative_error(actual, expected) < tolerance

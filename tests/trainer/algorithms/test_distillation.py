@@ -8,7 +8,7 @@ from rollout.batch import Batch, Prompt, objects
 from rollout.tokenizer import Tokenizer
 from tests.support.launches import ACTOR, MODEL, job_of, verl_row, write_parquet
 from tests.support.models import EOS
-from trainer.algorithms.sdpo import add_teacher_prompts
+from trainer.algorithms.distillation import add_teacher_prompts
 from trainer.data.splits import load_splits
 from trainer.monitoring.meter import Meter
 

@@ -1,0 +1,130 @@
+"""`Model`, the driver's handle on one model. Batches go in, and columns and metrics come out.
+
+- The gradient does not depend on how rows are split over calls, ranks or micro-batches, since
+  the caller fixes the loss's denominators.
+- An update is the optimizer steps of one training step. From its first `forward_backward` to its
+  last `optim_step`, the model and its optimizer stay on the device.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from rollout.batch import Batch
+from rollout.episodes import request_seed
+from single_controller.base.group import WorkerGroup
+from trainer.cluster.micro_batches import MicroBatchPlanner
+from trainer.cluster.update_metrics import Pass, UpdateTally
+from trainer.cluster.worker_calls import diverged, require_finite, showing_progress, worker_status
+from trainer.monitoring.metrics import Metrics
+from workers.losses.aggregation import Totals
+from workers.losses.objectives import LossFunction
+from workers.models.info import ModelInfo
+from workers.optim.learner import BackwardOrder
+from workers.roles import Role
+
+
+class Model:
+    """One model on all ranks of a worker group. It knows no loss and no algorithm.
+
+    Keywords such as `ref_log_probs="log_probs"` name a column of the batch, and the output that it
+    is to hold. A language model has `log_probs`, `entropy` and, if it replays its routing,
+    `routed_experts`. Any other model has `values`.
+    """
+
+    def __init__(
+        self, name: str, role: Role, info: ModelInfo, group: WorkerGroup, planner: MicroBatchPlanner
+    ) -> None:
+        self.name = name
+        self.role = role
+        self.info = info
+        self.peak_flops = group.world_size * info.device_flops
+        """The measured speed of all its devices together."""
+        self.version = 0
+        """The version of the weights, which counts the optimizer steps that have changed them."""
+        self.updates = 0
+        """The number of updates that have begun."""
+        self._group = group
+        self._planner = planner
+        self._update: UpdateTally | None = None
+        self._trial_row: Batch | None = None
+        """A row that it has trained on since `require_sound`."""
+
+    def forward(self, batch: Batch, **columns: str) -> Batch:
+        """Return the batch with new columns, which have a value for each response token."""
+        rows = batch.only("routed_experts") if self.role.router_replay == "R3" else batch.only()
+        work = self._planner.plan(self.name, self._needed(rows), self._update is not None)
+        with showing_progress(self._group, f"{self.name} forward", sum(map(len, work))):
+            answers = self._group.forward(work, *self._for_all_ranks(self.name, columns))
+        return self._joined(batch, answers, columns)
+
+    def forward_backward(
+        self, batch: Batch, loss: LossFunction, totals: Totals | None = None, **columns: str
+    ) -> Pass:
+        """Add the gradient of the loss on these rows to that of the calls since `optim_step`.
+
+        `totals` are the loss's denominators. Where an optimizer step has several calls, or rows
+        that are left out, give each call those of all rows. By default they are this batch's.
+        """
+        assert self.role.training, f"the {self.name} is not declared to train"
+        if not self._update:
+            self._update = UpdateTally(self.name, self.info, self.peak_flops)
+            self.updates += 1
+        work = self._planner.plan(self.name, self._needed(batch), is_update=True)
+        seed = request_seed(f"{self.role.seed}/{self.name}", int(batch.groups[:1].sum()))
+        order = BackwardOrder(loss, totals or Totals.of(batch), columns, seed)
+        # A micro-batch counts before its backward pass, so each rank has one unit more.
+        with showing_progress(self._group, f"{self.name} update", sum(map(len, work)) + len(work)):
+            results = self._group.forward_backward(work, *self._for_all_ranks(self.name, order))
+        answers, packed_tokens = zip(*results, strict=True)
+        if len(batch):
+            self._trial_row = batch.only().take([int(batch.lengths.argmin())])
+        rows = self._joined(batch, answers, columns)
+        stride = self.info.sequence_ranks
+        return self._update.add(rows, work[::stride], sum(packed_tokens[::stride]))
+
+    def optim_step(self, lr: float, ends_update: bool = True) -> Metrics:
+        """Clip and apply the gradient, or skip it if it is not finite. Return the update's metrics.
+
+        Say that it does not end the update if another step follows in this training step.
+        """
+        update = self._update
+        assert update, "optim_step needs a forward_backward before it"
+        reports = self._group.optim_step(self.name, lr, ends_update)
+        self.version = reports[0].version
+        if ends_update:
+            self._update = None
+        if weight := reports[0].non_finite_weight:
+            raise diverged(f"After an update, the {self.name}'s {weight} is NaN, infinite or huge")
+        return update.metrics(reports, lr)
+
+    def export(self, target: Path) -> bool:
+        """Write a Hugging Face folder. If that fails, show the cause and return False."""
+        is_written = all(self._group.export(self.name, target.absolute()))
+        worker_status(self._group)
+        return is_written
+
+    def require_sound(self) -> None:
+        """Raise `DivergedError` unless the outputs are finite. Finite weights can overflow too."""
+        if self._trial_row and self.role.kind == "policy":
+            self.forward(self._trial_row, old_log_probs="log_probs")
+        elif self._trial_row:
+            self.forward(self._trial_row, values="values")
+        self._trial_row = None
+
+    def _needed(self, batch: Batch) -> Batch:
+        """Leave out the largest column where the model computes no log-probs."""
+        return batch if self.role.kind == "policy" else batch.without_kept_sets()
+
+    def _for_all_ranks(self, *arguments: Any) -> list[list[Any]]:
+        return [[argument] * self._group.world_size for argument in arguments]
+
+    def _joined(self, batch: Batch, answers: Any, columns: dict[str, str]) -> Batch:
+        """Add the columns of each rank's answer. The ranks of one sequence give the same one."""
+        if not (columns and len(batch)):
+            return batch
+        distinct = answers[:: self.info.sequence_ranks]
+        found = Batch.concat(rows for answer in distinct for rows in answer)
+        batch = batch.join(found, *columns)
+        if self.role.kind != "reward":  # A reward that is not finite fails only its own episode.
+            require_finite(batch, next(iter(columns)), self.name)
+        return batch

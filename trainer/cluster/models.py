@@ -1,0 +1,73 @@
+"""All models of a run, by name, with what concerns them together: checkpoints and status."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from config.schema import ACTOR_ROLE
+from single_controller.base.group import WorkerGroup
+from trainer.cluster.micro_batches import MicroBatchPlanner
+from trainer.cluster.model import Model
+from trainer.cluster.stop_signals import StopSignals
+from trainer.cluster.worker_calls import worker_status
+from trainer.memory.budgets import MicroBatchLimits
+from trainer.storage.checkpoint import Checkpoint
+from workers.checkpoint.shards import Commit
+from workers.models.info import ModelInfo
+from workers.roles import Roles
+
+
+class Models(dict[str, Model]):
+    """The handles on the models that a worker group has loaded."""
+
+    def __init__(
+        self,
+        group: WorkerGroup,
+        stop: StopSignals,
+        roles: Roles,
+        infos: Mapping[str, ModelInfo],
+        limits: MicroBatchLimits,
+    ) -> None:
+        self.group = group
+        self.stop = stop
+        self.roles = roles
+        self.planner = MicroBatchPlanner(limits, roles, infos, group.world_size)
+        for name, role in roles.items():
+            self[name] = Model(name, role, infos[name], group, self.planner)
+        self.actor = self[ACTOR_ROLE]
+
+    @property
+    def updates(self) -> int:
+        """The number of updates that have begun, of any model."""
+        return sum(model.updates for model in self.values())
+
+    def status(self) -> dict[str, float]:
+        """Show the workers' new warnings, and return the highest of each memory metric."""
+        return worker_status(self.group)
+
+    def start_checkpoint(
+        self, folder: Path, contents: dict[str, list[str]], commit: Commit
+    ) -> None:
+        """Return once these parts of each model are in host memory. `commit` ends the writing."""
+        self.group.start_checkpoint(folder, contents, commit)
+
+    def finish_checkpoint(self) -> bool:
+        """Wait for the checkpoint being written. If it fails, show the cause and return False."""
+        is_complete = self.group.finish_checkpoint()[0]
+        self.status()
+        return is_complete
+
+    def load_checkpoint(self, checkpoint: Checkpoint, actor_weights_only: bool = False) -> None:
+        """Load those of each model's stored parts that its `checkpoint.load_contents` asks for."""
+        contents: dict[str, list[str]] = {ACTOR_ROLE: ["model"]}
+        if not actor_weights_only:
+            stored = checkpoint.record.contents
+            contents = {
+                name: [
+                    part for part in stored[name] if part in role.training.checkpoint.load_contents
+                ]
+                for name, role in self.roles.items()
+                if role.training
+            }
+        contents = {name: parts for name, parts in contents.items() if parts}
+        self.actor.version = checkpoint.record.progress.weight_version
+        self.group.load_checkpoint(checkpoint.folder, contents, self.actor.version)
