@@ -16,7 +16,7 @@ from tests.support.launches import RAY, config_with, letter_task, train
 from trainer import doctor
 from trainer.cluster.known_errors import suggesting_fixes
 from trainer.cluster.launcher import open_group, reserved_devices
-from trainer.cluster.node_checks import connect_workers, device_findings, node_findings
+from trainer.cluster.node_checks import device_findings, node_findings
 from workers.colocated import ColocatedWorker
 from workers.device_worker import DeviceWorker
 
@@ -102,7 +102,7 @@ def test_a_fault_in_a_probe_comes_with_its_fix(tmp_path, options, report):
         suggesting_fixes(),
         reserved_group(config, Faulty, tmp_path) as group,
     ):
-        list(device_findings(group, "cpu", connect_workers(config, group)))
+        list(device_findings(config, group))
 
 
 def test_nodes_that_disagree_and_variables_that_reach_the_workers(tmp_path, monkeypatch):

@@ -21,45 +21,33 @@ def engine_name(rollout: RolloutConfig, has_vllm: bool) -> str:
 def engine_problems(config: Config, has_vllm: bool) -> Iterator[str]:
     if not config.needs_engine:
         return
-    rollout, engine = config.rollout, engine_name(config.rollout, has_vllm)
-    if engine == "vllm" and not has_vllm:
+    rollout, device = config.rollout, config.trainer.device
+    is_vllm = engine_name(rollout, has_vllm) == "vllm"
+    if is_vllm and not has_vllm:
         yield (
-            f"{ROLLOUT}.name=vllm, but no build of vLLM for trainer.device={config.trainer.device} "
-            "is installed. The vllm extra has the one for GPUs. Install it, or use "
-            f"{ROLLOUT}.name=hf."
+            f"{ROLLOUT}.name=vllm, but no build of vLLM for trainer.device={device} is installed. "
+            f"The vllm extra has the one for GPUs. Install it, or use {ROLLOUT}.name=hf."
         )
-    temperatures = {
-        ROLLOUT: rollout.temperature,
-        f"{ROLLOUT}.val_kwargs": rollout.val_kwargs.temperature,
-    }
-    for key, temperature in temperatures.items():
-        if (
-            engine == "vllm"
-            and temperature
-            and not TEMPERATURES[0] <= temperature <= TEMPERATURES[1]
-        ):
-            yield (
-                f"{key}.temperature={temperature:g} is outside vLLM's range. Choose from 0.01 to 2."
-            )
+    for key in (f"{ROLLOUT}.temperature", f"{ROLLOUT}.val_kwargs.temperature"):
+        temperature = config.value(key)
+        if is_vllm and temperature and not TEMPERATURES[0] <= temperature <= TEMPERATURES[1]:
+            yield f"{key}={temperature:g} is outside vLLM's range. Choose from 0.01 to 2."
     obstacle = obstacle_to_kept_sets(rollout.engine_kwargs.vllm)
-    if engine == "vllm" and obstacle and rollout.is_truncated and not config.trainer.val_only:
+    if is_vllm and obstacle and rollout.is_truncated and not config.trainer.val_only:
         yield (
             f"With {obstacle}, vLLM cannot tell the update which tokens top_p or top_k has kept. "
             f"Remove that key, or set {ROLLOUT}.top_p=1 and {ROLLOUT}.top_k=-1."
         )
-    if rollout.tensor_model_parallel_size > 1 and engine == "hf":
+    if rollout.tensor_model_parallel_size > 1 and not is_vllm:
         yield (
             "The built-in engine has no tensor parallelism. Set "
             f"{ROLLOUT}.tensor_model_parallel_size=1, or use vLLM."
         )
-    is_vllm_on_gpu = engine == "vllm" and config.trainer.device == "cuda"
+    is_vllm_on_gpu = is_vllm and device == "cuda"
     if rollout.quantization and not is_vllm_on_gpu:
         yield f"{ROLLOUT}.quantization={rollout.quantization} needs vLLM on a GPU. Remove the key."
-    if (
-        is_vllm_on_gpu
-        and config.actor.router_replay.mode == "R3"
-        and not rollout.enable_prefix_caching
-    ):
+    replays_experts = config.actor.router_replay.mode == "R3"
+    if is_vllm_on_gpu and replays_experts and not rollout.enable_prefix_caching:
         yield (
             "For R3, vLLM keeps the chosen experts in its prefix cache. Set "
             f"{ROLLOUT}.enable_prefix_caching=true."
@@ -82,11 +70,9 @@ def vllm_problems(config: Config, architecture: Any, runs_here: bool) -> Iterato
     if config.trainer.device != "cpu":
         return
     precision = config.trainer.precision
-    is_fp32 = precision == "fp32" or (
-        precision == "auto" and runs_here and not has_native_bf16("cpu")
-    )
-    has_experts = choices_per_token(architecture)
-    if is_fp32 and (has_experts or linear_attention_layers(architecture)):
+    falls_back = precision == "auto" and runs_here and not has_native_bf16("cpu")
+    needs_bf16 = choices_per_token(architecture) or linear_attention_layers(architecture)
+    if needs_bf16 and (precision == "fp32" or falls_back):
         yield (
             "On a CPU, vLLM has experts and linear attention only in bf16. Set "
             f"trainer.precision=bf16, or {instead}."

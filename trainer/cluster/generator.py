@@ -30,7 +30,7 @@ class Generator:
     """The engine's replicas, in the processes of the trainer's `group`."""
 
     def __init__(self, group: WorkerGroup, stop: StopSignals, settings: EngineSettings) -> None:
-        self.group = group
+        self._group = group
         self.stop = stop
         self.settings = settings
         self.runs_in_background = settings.has_own_devices
@@ -49,14 +49,14 @@ class Generator:
         self._work: Callable[[], None] | None = None
         self._working: Future[None] | None = None
 
+    def start_agents(self, agents: ServiceSettings) -> None:
+        """Have every replica run its episodes in an agent loop from now on."""
+        self._group.start_agents(agents)
+
     def check_alive(self) -> None:
         """Raise if a stop signal has come, or if a worker has died while the driver was scoring."""
         self.stop.check()
-        self.group.check_alive("reward")
-
-    def start_agents(self, agents: ServiceSettings) -> None:
-        """Have every replica run its episodes in an agent loop from now on."""
-        self.group.start_agents(agents)
+        self._group.check_alive("reward")
 
     def load(self) -> None:
         """Wake the engines, and give them the newest weights. The models must be idle."""
@@ -167,7 +167,7 @@ class Generator:
             self.start_background(work)
 
     def _load(self) -> None:
-        self.group.sync_weights()
+        self._group.sync_weights()
 
     def _admit_replacements(self) -> None:
         """Take in the replicas that have started in place of lost ones. These have none."""

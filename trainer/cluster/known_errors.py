@@ -10,6 +10,7 @@ from config.schema import ROLLOUT
 from single_controller.base.errors import WorkerError
 
 NOT_OUT_OF_MEMORY = r"(?s)\A(?!.*(out of memory|busy or unavailable))"
+IN_CUDA_GRAPH = "in capture_model|in capture_begin|in replay|stream is capturing|during capture"
 FIXES = {
     r"(?s)\A[^\n]* in (connect|probe_).*(out of memory|busy or unavailable)": (
         "Another job holds that GPU: see nvidia-smi."
@@ -19,7 +20,7 @@ FIXES = {
         "larger /dev/shm (--shm-size=16g), and NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME set to "
         "the interface that joins the nodes. NCCL_DEBUG=INFO puts details into the ranks' logs."
     ),
-    rf"{NOT_OUT_OF_MEMORY}.*(in capture_model|in capture_begin|in replay|stream is capturing|during capture)": (  # noqa: E501
+    rf"{NOT_OUT_OF_MEMORY}.*({IN_CUDA_GRAPH})": (
         f"vLLM failed to capture or replay a CUDA graph. Set {ROLLOUT}.enforce_eager=true."
     ),
     r"signal SIGFPE": (

@@ -79,8 +79,7 @@ class Placement:
 
 @contextmanager
 def reserved_devices(config: Config) -> Iterator[tuple[Placement | None, list[Placement]]]:
-    """Reserve the devices of the trainer, unless the run is local, and those of each separate
-    replica."""
+    """Reserve the trainer's devices, unless the run is local, and each separate replica's."""
     if config.trainer.launcher == "local":
         yield None, []
         return
@@ -110,29 +109,27 @@ def reserved_devices(config: Config) -> Iterator[tuple[Placement | None, list[Pl
         own, *replicas = [holding.enter_context(pool.held(wait_s)) for pool in pools]
         shares_nodes = bool(replicas) and len(live_nodes()) < trainer.nnodes + rollout.nnodes
         beside_replica = per_node - shape[0] + (own.process_on_nodes[0] if shares_nodes else 0)
-        yield (
-            Placement(own, per_node if shares_nodes else 0),
-            [Placement(pool, beside_replica) for pool in replicas],
-        )
+        beside_trainer = per_node if shares_nodes else 0
+        yield Placement(own, beside_trainer), [Placement(pool, beside_replica) for pool in replicas]
 
 
 @contextmanager
 def open_group(
     config: Config, worker_class: type[DeviceWorker], log_dir: Path, placement: Placement | None
 ) -> Iterator[WorkerGroup]:
-    """Keep a worker running on each of the devices for the duration of the block, or in this
-    process without any."""
+    """Within the block, run a worker on each of the devices, or without any in this process."""
     if placement:
         with start_ray_group(config, worker_class, log_dir, placement) as group:
             yield group
         return
-    with ExitStack() as running:
-        running.enter_context(_hiding_ray())
-        running.enter_context(_logging_vllm_to(log_dir / "rank_0.log"))
-        with _node_preparation(config) as (environment, prepare):
-            group = running.enter_context(
-                _local_group(config.trainer.device, worker_class, environment, prepare)
-            )
+    if config.trainer.device == "cuda" and (gpus := GpuInfo.here(os.environ).usable) > 1:
+        text = "CUDA_VISIBLE_DEVICES chooses another."
+        log.info("trainer.launcher=local uses the first of %d GPUs. %s", gpus, text)
+    build = functools.partial(worker_class, has_own_process=False)
+    with _hiding_ray(), _logging_vllm_to(log_dir / "rank_0.log"), ExitStack() as running:
+        with _node_preparation(config) as (variables, prepare):
+            variables = variables | {"VLLM_CONFIGURE_LOGGING": "0"}
+            group = running.enter_context(LocalWorkerGroup(build, variables, prepare))
         yield group
 
 
@@ -151,12 +148,12 @@ def start_ray_group(
 
     forwarded = {name: value for name, value in os.environ.items() if FORWARDED.match(name)}
     forwarded |= named_variables(config.rollout)
-    with _node_preparation(config) as (environment, prepare):
+    with _node_preparation(config) as (variables, prepare):
         return RayWorkerGroup(
             placement.pool,
             RayClassWithInitArgs(worker_class),
             ray_wait_register_center_timeout=config.trainer.ray_wait_register_center_timeout,
-            worker_env=forwarded | NO_BREAKPOINTS | environment,
+            worker_env=forwarded | NO_BREAKPOINTS | variables,
             log_dir=log_dir,
             prepare=prepare,
             import_timeout=load_timeout(config.trainer),
@@ -167,10 +164,7 @@ def start_ray_group(
 
 @contextmanager
 def _node_preparation(config: Config) -> Iterator[tuple[dict[str, str], Prepare]]:
-    """Yield the workers' environment, and the function that checks a node.
-
-    It must run within the block.
-    """
+    """Yield the workers' variables, and a function that checks a node within the block."""
     trainer, may_use_vllm = config.trainer, config.needs_engine and config.rollout.name != "hf"
     marker = nearest_existing(trainer.run_folder) / f".marker-{uuid.uuid4().hex}"
     prepare = functools.partial(
@@ -183,23 +177,9 @@ def _node_preparation(config: Config) -> Iterator[tuple[dict[str, str], Prepare]
         marker.unlink()
 
 
-def _local_group(
-    device: str, worker_class: type, environment: dict[str, str], prepare: Prepare
-) -> WorkerGroup:
-    if device == "cuda" and (gpus := GpuInfo.here(os.environ).usable) > 1:
-        log.info(
-            "trainer.launcher=local uses the first of %d GPUs. CUDA_VISIBLE_DEVICES chooses "
-            "another.",
-            gpus,
-        )
-    build = functools.partial(worker_class, has_own_process=False)
-    return LocalWorkerGroup(build, environment | {"VLLM_CONFIGURE_LOGGING": "0"}, prepare)
-
-
 @contextmanager
 def _hiding_ray() -> Iterator[None]:
-    """Make Ray unimportable, since vLLM imports it wherever it is installed, only to ask whether it
-    is running."""
+    """Make Ray unimportable. vLLM would import it only to ask whether it is running."""
     if "ray" in sys.modules:
         yield
         return

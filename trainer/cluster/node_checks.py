@@ -9,7 +9,7 @@ from pathlib import Path
 
 from config.checks.conflicts import layout_problems
 from config.findings import Finding, findings_for
-from config.schema import ROLLOUT, Config
+from config.schema import ROLLOUT, Config, TrainerConfig
 from single_controller.base.group import Timeout, WorkerGroup
 from tandem_internal.paths import is_writable
 from trainer.cluster.engine_choice import engine_problems
@@ -31,9 +31,7 @@ def cluster_findings(config: Config) -> Iterator[Finding]:
         with reserved_devices(config) as (placement, replicas):
             with open_group(config, DeviceWorker, Path(logs), placement) as group:
                 yield from node_findings(config, group)
-                yield from device_findings(
-                    group, config.trainer.device, connect_workers(config, group)
-                )
+                yield from device_findings(config, group)
 
             def test(index: int, placement: Placement) -> list[Finding]:
                 with open_group(config, DeviceWorker, Path(logs, str(index)), placement) as group:
@@ -43,11 +41,8 @@ def cluster_findings(config: Config) -> Iterator[Finding]:
                 tests = threads.map(test, itertools.count(), replicas)
                 yield from dict.fromkeys(itertools.chain.from_iterable(tests))
             if replicas:
-                yield Finding(
-                    "devices",
-                    "pass",
-                    f"{config.rollout.devices} more generate, as {len(replicas)} replica(s).",
-                )
+                text = f"{config.rollout.devices} more generate, as {len(replicas)} replica(s)."
+                yield Finding("devices", "pass", text)
 
 
 def replica_findings(config: Config, group: WorkerGroup) -> list[Finding]:
@@ -55,14 +50,8 @@ def replica_findings(config: Config, group: WorkerGroup) -> list[Finding]:
 
     It needs no run folder.
     """
-    findings = [
-        finding
-        for finding in node_findings(config, group, trains=False)
-        if finding.status == "fail"
-    ]
-    if not findings:
-        findings += device_findings(group, config.trainer.device, connect_workers(config, group))
-    return [finding for finding in findings if finding.status != "pass"]
+    failures = [one for one in node_findings(config, group, trains=False) if one.status == "fail"]
+    return failures or [one for one in device_findings(config, group) if one.status != "pass"]
 
 
 def node_findings(config: Config, group: WorkerGroup, trains: bool = True) -> Iterator[Finding]:
@@ -79,60 +68,47 @@ def node_findings(config: Config, group: WorkerGroup, trains: bool = True) -> It
         yield Finding(finding.check, finding.status, where + finding.text)
     disagreements = _disagreements(dict(zip(names, reports, strict=True)))
     yield from findings_for("versions", disagreements, "Every node has the same.")
-    yield from (
-        Finding("engine", "fail", problem)
-        for problem in engine_problems(config, nodes_have_vllm(group))
-    )
+    for problem in engine_problems(config, nodes_have_vllm(group)):
+        yield Finding("engine", "fail", problem)
     if trains:
-        yield _shared_folder_finding(config, names, reports)
-        yield from (
-            Finding("devices", "fail", problem)
-            for problem in layout_problems(config, group.world_size)
-        )
-    parallel = config.rollout.tensor_model_parallel_size
-    nodes_per_replica = [
-        len(set(names[start : start + parallel])) for start in range(0, len(names), parallel)
-    ]
-    if (
-        config.trainer.device == "cuda"
-        and config.has_colocated_engines
-        and max(nodes_per_replica) > 1
-    ):
+        yield _shared_folder_finding(config.trainer, names, reports)
+        for problem in layout_problems(config, group.world_size):
+            yield Finding("devices", "fail", problem)
+    size = config.rollout.tensor_model_parallel_size
+    spans_nodes = any(
+        len({*names[start : start + size]}) > 1 for start in range(0, len(names), size)
+    )
+    if spans_nodes and config.trainer.device == "cuda" and config.has_colocated_engines:
         text = (
-            f"{ROLLOUT}.tensor_model_parallel_size={parallel} spreads an engine over several "
-            "nodes, which is slow."
+            f"{ROLLOUT}.tensor_model_parallel_size={size} spreads an engine over several nodes, "
+            "which is slow. Choose a divisor of a node's GPUs."
         )
-        yield Finding("devices", "warn", f"{text} Choose a divisor of a node's GPUs.")
+        yield Finding("devices", "warn", text)
 
 
-def _shared_folder_finding(config: Config, names: list[str], reports: list[NodeReport]) -> Finding:
+def _shared_folder_finding(
+    config: TrainerConfig, names: list[str], reports: list[NodeReport]
+) -> Finding:
     blind = dict.fromkeys(
         name for name, report in zip(names, reports, strict=True) if not report.sees_marker
     )
     if not blind:
         return Finding("shared folder", "pass", "Every node sees the run folder.")
-    text = f"{', '.join(blind)} cannot see the driver's {config.trainer.default_local_dir}."
-    is_needed = config.trainer.keeps_checkpoints or not reports[0].sees_marker
+    text = f"{', '.join(blind)} cannot see the driver's {config.default_local_dir}."
+    is_needed = config.keeps_checkpoints or not reports[0].sees_marker
     fix = "Put trainer.default_local_dir on storage that all nodes share."
     return Finding("shared folder", "fail" if is_needed else "warn", f"{text} {fix}")
 
 
-def connect_workers(config: Config, group: WorkerGroup) -> str:
-    """Let the workers form their process group, and return the precision in which they compute."""
-    trainer = config.trainer
+def device_findings(config: Config, group: WorkerGroup) -> Iterator[Finding]:
+    """Let the workers form their process group, and test their collectives and kernels."""
+    trainer, timeout_s = config.trainer, config.actor_rollout_ref.nccl_timeout
     group.set_timeout(
         Timeout(trainer.probe_timeout_s, "trainer.probe_timeout_s", logs_waiting=True)
     )
-    return group.connect(trainer.device, trainer.precision, config.actor_rollout_ref.nccl_timeout)[
-        0
-    ]
-
-
-def device_findings(group: WorkerGroup, device: str, precision: str) -> Iterator[Finding]:
-    """Test the collectives and kernels of workers that are connected."""
-    yield Finding(
-        "devices", "pass", f"{group.world_size} worker(s) on {device}, computing in {precision}."
-    )
+    precision = group.connect(trainer.device, trainer.precision, timeout_s)[0]
+    text = f"{group.world_size} worker(s) on {trainer.device}, computing in {precision}."
+    yield Finding("devices", "pass", text)
     group.probe_collectives()
     yield Finding("collectives", "pass", "All-gather and all-reduce give the right values.")
     yield from dict.fromkeys(finding for findings in group.probe_kernels() for finding in findings)
@@ -143,19 +119,14 @@ def _disagreements(reports: dict[str, NodeReport]) -> Iterator[str]:
 
     A driver without GPUs may have another build, or lack vLLM.
     """
-
-    def release(name: str, version: str) -> str:
-        return ".".join(
-            version.partition("+")[0].split(".")[: 2 if name in ("python", "numpy") else 3]
-        )
-
-    versions = {"the driver": installed_versions()} | {
-        node: report.versions for node, report in reports.items()
-    }
+    versions = {"the driver": installed_versions()}
+    versions |= {node: report.versions for node, report in reports.items()}
     for name in ("python", "tandem", "torch", "transformers", "vllm", "numpy"):
         by_node = {node: installed.get(name, "none") for node, installed in versions.items()}
         if name in ("vllm", "tandem"):
             del by_node["the driver"]
-        if len({release(name, version) for version in by_node.values()}) > 1:
+        digits = 2 if name in ("python", "numpy") else 3
+        releases = {tuple(one.partition("+")[0].split(".")[:digits]) for one in by_node.values()}
+        if len(releases) > 1:
             listed = ", ".join(f"{version} on {node}" for node, version in by_node.items())
             yield f"The nodes differ in {name}: {listed}. Install the same everywhere."

@@ -4,12 +4,12 @@ A replica runs at most one slice at a time, and hears of new and cancelled episo
 slice begins. An episode is either in the queue or in the share of one replica, until it has ended.
 """
 
-import itertools
 import math
 import time
-from collections import deque
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field, replace
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -88,17 +88,16 @@ class Rollout:
         self._refills = refills
         self._has_queue = refills or settings.rollout.dynamic_dispatch
         # Up to the agents' own timeout, a replica may just be waiting for tools.
-        self._stall_timeout_s = max(
-            settings.stall_timeout_s, 1.1 * settings.rollout.agent.timeout_s
-        )
-        self._sampling, self._stream = sampling, stream
+        self._stall_timeout_s = max(settings.stall_timeout_s, 1.1 * self._config.agent.timeout_s)
+        self._order = Slice(sampling, stream)
         self._queue: deque[list[Episode]] = deque()
         """The groups that no replica has yet, the oldest first."""
-        self._shares: dict[Replica, _Share] = {}
+        self._shares: dict[Replica, _Share] = defaultdict(_Share)
         self._most_per_replica = math.inf
         self._is_paused = True
         self._work = EngineWork()
-        self._step_began_at, self._last_step_s = time.monotonic(), 0.0
+        self._step_began_at = time.monotonic()
+        self._last_step_s = 0.0
 
     @property
     def is_running(self) -> bool:
@@ -106,53 +105,44 @@ class Rollout:
 
     def submit(self, episodes: list[Episode]) -> None:
         """Queue episodes. Those of one group must be consecutive."""
-        live = self._replicas
-        if live and not self._has_queue:
+        replicas, most_running = len(self._replicas), self._config.max_num_seqs
+        if replicas and not self._has_queue:
             # Consecutive episodes go to one replica, so that a prompt is cached in one place.
-            bounds = np.linspace(0, len(episodes), len(live) + 1).round().astype(int)
-            for replica, (start, end) in zip(live, itertools.pairwise(bounds), strict=True):
-                self._share_of(replica).add(episodes[start:end])
+            bounds = np.linspace(0, len(episodes), replicas + 1).round().astype(int)
+            for replica, (start, end) in zip(self._replicas, pairwise(bounds), strict=True):
+                self._shares[replica].add(episodes[start:end])
             return
         self._queue += _by_group(episodes)
-        if len(live) > 1 and not self._refills:
-            total = sum(map(len, self._queue)) + sum(
-                len(share.episodes) for share in self._shares.values()
-            )
-            self._most_per_replica = min(
-                self._config.max_num_seqs, math.ceil(total / len(live) / 2)
-            )
-        elif len(live) > 1 and not self._config.has_agents:
-            # An agent that waits for a tool takes no room.
-            self._most_per_replica = WITH_RESERVE * self._config.max_num_seqs
+        if replicas > 1 and not self._refills:
+            # Half are held back for the replicas that turn out to be quick.
+            assigned = sum(len(share.episodes) for share in self._shares.values())
+            total = assigned + sum(map(len, self._queue))
+            self._most_per_replica = min(most_running, math.ceil(total / replicas / 2))
+        elif replicas > 1 and not self._config.has_agents:  # An agent that waits takes no room.
+            self._most_per_replica = WITH_RESERVE * most_running
 
     def cancel(self, group_ids: Collection[int]) -> None:
-        self._queue = deque(
-            group for group in self._queue if group[0].prompt.group_id not in group_ids
-        )
+        def is_wanted(episode: Episode) -> bool:
+            return episode.prompt.group_id not in group_ids
+
+        self._queue = deque(group for group in self._queue if is_wanted(group[0]))
         for share in self._shares.values():
-            for episode in [
-                episode
-                for episode in share.episodes.values()
-                if episode.prompt.group_id in group_ids
-            ]:
-                share.cancelled.append(share.episodes.pop(episode.id).id)
+            share.cancelled += [key for key, one in share.episodes.items() if not is_wanted(one)]
+            share.episodes = {key: one for key, one in share.episodes.items() if is_wanted(one)}
 
     def poll(self, groups: float = math.inf) -> list[Batch]:
-        """Keep the replicas generating, and return the episodes that end within a moment.
-
-        `groups` is the number of further groups after which the caller wants to hear at once.
-        """
+        """Keep the replicas generating, and return the episodes that end within a moment."""
         self._distribute()
         self._is_paused = False
         step_s = max(self._last_step_s, time.monotonic() - self._step_began_at)
         shortest_s = SHORTEST_SLICE_WITH_QUEUE_S if self._has_queue else SHORTEST_SLICE_S
         seconds = min(max(step_s / SLICES_PER_STEP, shortest_s), LONGEST_SLICE_S)
+        order = replace(self._order, seconds=seconds, groups=groups)
         for replica, share in self._shares.items():
             if not share.call and (share.episodes or share.cancelled):
-                order = Slice(
-                    self._sampling, self._stream, share.started, share.cancelled, seconds, groups
-                )
-                share.started, share.cancelled, share.call = [], [], replica.start_slice(order)
+                own = replace(order, started=share.started, cancelled=share.cancelled)
+                share.call = replica.start_slice(own)
+                share.started, share.cancelled = [], []
                 share.stalled_s += seconds
         calls = {share.call: replica for replica, share in self._shares.items() if share.call}
         if not calls:
@@ -169,9 +159,11 @@ class Rollout:
         """
         if self._is_paused:
             return [], []
-        self._is_paused, order = True, Slice(self._sampling, self._stream, seconds=0, pauses=True)
+        self._is_paused = True
+        # The running slices must end first, since a replica runs one at a time.
         ended, _ = self._collect([replica for replica, share in self._shares.items() if share.call])
         busy = [replica for replica, share in self._shares.items() if share.episodes]
+        order = replace(self._order, seconds=0, pauses=True)
         for replica in busy:
             self._shares[replica].call = replica.start_slice(order)
         last, paused = self._collect(busy)
@@ -180,29 +172,25 @@ class Rollout:
     def end_step(self) -> EngineWork:
         """Return what the engines have done since the last call."""
         now = time.monotonic()
-        self._step_began_at, self._last_step_s = now, now - self._step_began_at
+        self._last_step_s = now - self._step_began_at
+        self._step_began_at = now
         work, self._work = self._work, EngineWork()
         return work
 
-    def _share_of(self, replica: Replica) -> _Share:
-        return self._shares.setdefault(replica, _Share())
-
     def _distribute(self) -> None:
-        live = self._replicas
-        for replica in self._shares.keys() - live:
-            self._queue.extendleft(
-                reversed(_by_group(list(self._shares.pop(replica).episodes.values())))
-            )
-        shares = list(map(self._share_of, live)) if self._queue else []
-        while self._queue and shares:
+        """Take back the episodes of lost replicas, and hand out the queue while there is room."""
+        for lost in self._shares.keys() - self._replicas:
+            groups = _by_group(self._shares.pop(lost).episodes.values())
+            self._queue.extendleft(reversed(groups))
+        while self._queue and self._replicas:
+            shares = (self._shares[replica] for replica in self._replicas)
             share = min(shares, key=lambda share: len(share.episodes))
             if len(share.episodes) >= self._most_per_replica:
                 return
             share.add(self._queue.popleft())
 
     def _collect(self, replicas: list[Replica]) -> tuple[list[Batch], list[Batch]]:
-        """Wait for the slices of these replicas, and return their episodes that have ended and that
-        are paused."""
+        """Wait for these replicas' slices, and return the ended and the paused episodes."""
         ended, paused = [], []
         for replica in replicas:
             share = self._shares[replica]
@@ -244,24 +232,18 @@ class Rollout:
 def _with_prompts(rows: Batch, share: _Share) -> Batch:
     """Return a copy of the rows that are still wanted, with the driver's prompts.
 
-    The original holds Ray's memory.
-
-    The choices of experts stay there, since they are many times as large as the rest and are only
-    passed on.
+    The original holds Ray's memory. The choices of experts stay there, since they are many times as
+    large as the rest and are only passed on.
     """
     if not len(rows):
         return rows
     episodes = [share.episodes.get(episode_id) for episode_id in rows.ids.tolist()]
     prompts = {episode.prompt.group_id: episode.prompt for episode in episodes if episode}
-    wanted = rows.with_columns(prompts=prompts).take(
-        [row for row, episode in enumerate(episodes) if episode]
-    )
+    still_wanted = [row for row, episode in enumerate(episodes) if episode]
+    wanted = rows.with_columns(prompts=prompts).take(still_wanted)
     require_finite(wanted, "sampler_log_probs", "engine")
     return wanted
 
 
-def _by_group(episodes: list[Episode]) -> list[list[Episode]]:
-    return [
-        list(group)
-        for _, group in itertools.groupby(episodes, lambda episode: episode.prompt.group_id)
-    ]
+def _by_group(episodes: Iterable[Episode]) -> list[list[Episode]]:
+    return [list(group) for _, group in groupby(episodes, lambda one: one.prompt.group_id)]

@@ -1,19 +1,18 @@
-"""Replicas on devices of their own.
+"""Generate on replicas that have devices of their own.
 
-Each is a worker group by itself, so one that dies is replaced alone.
-
-A replica starts on a thread, then gets a link to one of the trainer's ranks, and takes episodes
-once it has weights.
+Each is a worker group by itself, so one that dies is replaced alone. A replica starts on a thread,
+then gets a link to one of the trainer's ranks, and takes episodes once it has weights. Only the
+start is on that thread: all else needs the trainer, and so happens in `load`.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed
 from typing import Any
 
 from config.errors import TemporaryError, UserError
 from config.log import log
-from config.schema import Config
+from config.schema import TrainerConfig
 from rollout.engines.settings import EngineSettings
 from rollout.environments.service.client import ServiceSettings
 from single_controller.base.errors import Fault, MissingDevicesError, WorkerError
@@ -39,63 +38,38 @@ class SeparateGenerator(Generator):
         self,
         trainer: WorkerGroup,
         stop: StopSignals,
-        engine: EngineSettings,
-        config: Config,
+        settings: EngineSettings,
+        config: TrainerConfig,
         start: StartReplica,
     ) -> None:
-        super().__init__(trainer, stop, engine)
+        super().__init__(trainer, stop, settings)
         self._replicas = []
-        self._config, self._start = config, start
-        self._uses_checkpoint_names = engine.name == "vllm"
+        self._config = config
+        self._start = start
         # The trainer must give a link up before the driver takes its wait for a hang.
-        self._link_timeout_s = min(
-            config.trainer.probe_timeout_s, config.trainer.stall_timeout_s / 2
-        )
-        self._agent_service: ServiceSettings | None = None
-        self._versions: dict[Replica, int] = {}
+        self._link_timeout_s = min(config.probe_timeout_s, config.stall_timeout_s / 2)
+        self._agents: ServiceSettings | None = None
+        self._version: int | None = None
+        self._current: set[Replica] = set()
+        """The replicas that have the weights of that version."""
         self._losses: Counter[int] = Counter()
         """How often each replica was lost since the weights last changed."""
-        self._replaced: set[int] = set()
         self._without_devices: set[int] = set()
-        self._version: int | None = None
         self._is_closed = False
         self._threads = ThreadPoolExecutor(self.replica_count, "replica")
-        self._starting = {
-            index: self._start_on_thread(index) for index in range(self.replica_count)
-        }
+        self._starting: dict[int, Future[WorkerGroup]] = {}
+        for index in range(self.replica_count):
+            self._start_on_thread(index)
 
     def wait_until_started(self, weight_version: Callable[[], int]) -> None:
-        """Wait for the first start of all replicas.
-
-        A failure in it would come again, so it is raised.
-        """
+        """Wait for the first start of all replicas. A failure would come again, so it is raised."""
         self._weight_version = weight_version
-        while wait(self._starting.values(), 1).not_done:
-            self._raise_first_failure()
-        self._raise_first_failure()
+        for future in as_completed(self._starting.values()):
+            future.result()
 
-    def start_agents(self, settings: ServiceSettings) -> None:
-        self._agent_service = settings
-        self._finish(self._call_all(self._replicas, "start_agents", settings))
-
-    def _load(self) -> None:
-        if self._version != self._weight_version():
-            self._version, self._losses = self._weight_version(), Counter()
-        self._connect(self._take_started())
-        if behind := [
-            replica for replica in self._replicas if self._versions.get(replica) != self._version
-        ]:
-            self._transfer(behind)
-
-    def _admit_replacements(self) -> None:
-        if any(future.done() for future in self._starting.values()):
-            self._load()
-
-    def _lose(self, replica: Replica, error: WorkerError) -> None:
-        self._replicas.remove(replica)
-        self._versions.pop(replica, None)
-        replica.group.shutdown()
-        self._replace(replica.index, error)
+    def start_agents(self, agents: ServiceSettings) -> None:
+        self._agents = agents
+        self._finish(_call_all(self._replicas, "start_agents", agents))
 
     def close(self) -> None:
         """Stop all replicas.
@@ -109,34 +83,48 @@ class SeparateGenerator(Generator):
         for group in (*started, *(replica.group for replica in self._replicas)):
             group.shutdown()
 
-    def _start_on_thread(self, index: int) -> Future[WorkerGroup]:
+    def _load(self) -> None:
+        are_replacements = self._version is not None
+        if self._version != self._weight_version():
+            self._version = self._weight_version()
+            self._current.clear()
+            self._losses.clear()
+        started = self._take_started()
+        for replica in started if are_replacements else ():
+            address = replica.group.locations[0].address
+            log.info("Generation replica %d is back, on %s.", replica.index, address)
+        self._connect(started)
+        if behind := [replica for replica in self._replicas if replica not in self._current]:
+            self._transfer(behind)
+
+    def _admit_replacements(self) -> None:
+        if any(future.done() for future in self._starting.values()):
+            self._load()
+
+    def _lose(self, replica: Replica, error: WorkerError) -> None:
+        self._replicas.remove(replica)
+        replica.group.shutdown()
+        self._replace(replica.index, error)
+
+    def _start_on_thread(self, index: int) -> None:
         def require_open() -> None:
             if self._is_closed:
                 raise CancelledError
 
-        return self._threads.submit(self._start, index, require_open)
-
-    def _raise_first_failure(self) -> None:
-        for future in self._starting.values():
-            if future.done():
-                future.result()
+        self._starting[index] = self._threads.submit(self._start, index, require_open)
 
     def _replace(self, index: int, error: WorkerError) -> None:
         self._losses[index] += 1
-        self._replaced.add(index)
-        if (
-            error.fault not in (Fault.PROCESS, Fault.NODE)
-            or self._losses[index] > self._config.trainer.max_restarts
-        ):
+        may_not_recur = error.fault in (Fault.PROCESS, Fault.NODE)
+        if not may_not_recur or self._losses[index] > self._config.max_restarts:
             error.args = (f"Generation replica {index}: {error}",)
             raise error
         text = "A new one is starting while training goes on, and its episodes start again."
         log.warning("warning: Generation replica %d is lost. %s\n%s", index, text, error)
-        self._starting[index] = self._start_on_thread(index)
+        self._start_on_thread(index)
 
     def _take_started(self) -> list[Replica]:
-        """Return the replicas that have started since the last call, and start again those that
-        have failed to."""
+        """Return the replicas that have newly started, and try again those that have failed to."""
         ended = {index: future for index, future in self._starting.items() if future.done()}
         started = []
         for index, future in ended.items():
@@ -144,12 +132,7 @@ class SeparateGenerator(Generator):
             self._without_devices.discard(index)
             if not future.exception():
                 started.append(Replica(index, future.result(), range(future.result().world_size)))
-                if index in self._replaced:
-                    log.info(
-                        "Generation replica %d is back, on %s.",
-                        index,
-                        future.result().locations[0].address,
-                    )
+        # Those that have started count first, since a failure is judged by whether any is left.
         self._replicas += started
         for index, future in ended.items():
             if error := future.exception():
@@ -172,70 +155,57 @@ class SeparateGenerator(Generator):
         elif not self._replicas:
             self._replace(index, WorkerError(str(error), 0, "start-up", Fault.PROCESS))
             return
-        log.warning(
-            "warning: Generation replica %d could not be replaced yet, and is tried again. %s",
-            index,
-            error,
-        )
-        self._starting[index] = self._start_on_thread(index)
+        text = "could not be replaced yet, and is tried again"
+        log.warning("warning: Generation replica %d %s. %s", index, text, error)
+        self._start_on_thread(index)
 
     def _connect(self, replicas: list[Replica]) -> None:
         """Link each new replica to one of the trainer's ranks.
 
         All ranks gather all weights, so any can send them.
         """
-        if self._agent_service:
-            replicas = list(
-                self._finish(self._call_all(replicas, "start_agents", self._agent_service))
-            )
+        if self._agents:
+            replicas = list(self._finish(_call_all(replicas, "start_agents", self._agents)))
         if not replicas:
             return
-        trainer, offers = self.group, {}
+        ranks = self._group.world_size
+        offers = {}
         for replica in replicas:
-            ends = [trainer.locations[replica.index % trainer.world_size], *replica.group.locations]
+            ends = [self._group.locations[replica.index % ranks], *replica.group.locations]
             is_on_one_node = len({location.node_id for location in ends}) == 1
             offers[replica] = replica.group.start_call("offer_rendezvous", {0: (is_on_one_node,)})
-        by_rank: list[dict[int, Any]] = [{} for _ in range(trainer.world_size)]
+        by_rank: list[dict[int, Any]] = [{} for _ in range(ranks)]
         calls: dict[Replica, Call] = {}
-        timeout_s = self._config.actor_rollout_ref.nccl_timeout
         for replica, rendezvous in self._finish(offers).items():
-            by_rank[replica.index % trainer.world_size][replica.index] = rendezvous
-            calls |= self._call_all([replica], "connect_to_trainer", rendezvous, timeout_s)
-        self._finish(
-            calls, trainer.connect_to_replicas(by_rank, [self._link_timeout_s] * trainer.world_size)
-        )
+            by_rank[replica.index % ranks][replica.index] = rendezvous
+            calls |= _call_all([replica], "connect_to_trainer", rendezvous, self.settings.timeout_s)
+        # Each end of a link waits for the other, so the replicas' calls must have begun by now.
+        failures = self._group.connect_to_replicas(by_rank, [self._link_timeout_s] * ranks)
+        self._finish(calls, failures)
 
     def _transfer(self, replicas: list[Replica]) -> None:
-        bucket_bytes = MIB * self._config.rollout.checkpoint_engine.update_weights_bucket_megabytes
         # The trainer and all other replicas wait meanwhile, so one that hangs is given up sooner
         # than usual.
         for replica in replicas:
             replica.group.set_timeout(Timeout(self._link_timeout_s, "trainer.probe_timeout_s"))
-        calls = self._call_all(replicas, "sync_weights")
+        calls = _call_all(replicas, "sync_weights")
         indices = [replica.index for replica in replicas]
-        failures = self.group.send_weights(indices, self._uses_checkpoint_names, bucket_bytes)
-        statuses = self._finish(self._call_all(list(self._finish(calls, failures)), "status"))
+        uses_checkpoint_names = self.settings.name == "vllm"
+        bucket_bytes = MIB * self.settings.rollout.checkpoint_engine.update_weights_bucket_megabytes
+        failures = self._group.send_weights(indices, uses_checkpoint_names, bucket_bytes)
+        loaded = self._finish(calls, failures)
+        statuses = self._finish(_call_all(loaded, "status"))
         show_warnings(statuses.values())
         for replica in statuses:
-            self._versions[replica] = self._weight_version()
-            replica.group.set_timeout(stall_timeout(self._config.trainer))
-
-    def _call_all(
-        self, replicas: list[Replica], method: str, *arguments: Any
-    ) -> dict[Replica, Call]:
-        return {
-            replica: replica.group.start_call(method, dict.fromkeys(replica.ranks, arguments))
-            for replica in replicas
-        }
+            self._current.add(replica)
+            replica.group.set_timeout(stall_timeout(self._config))
 
     def _finish(
         self, calls: dict[Replica, Call], link_failures: Sequence[dict[int, str]] = ()
     ) -> dict[Replica, Any]:
-        """Return the first rank's result of each replica that has survived its call, and replace
-        the others.
+        """Return the first rank's result of each replica whose call works, and lose the rest.
 
-        `link_failures` holds, for each of the trainer's ranks, why its links to some replicas have
-        failed.
+        `link_failures` says, for each of the trainer's ranks, why its links to replicas have failed.
         """
         causes = {index: cause for by_index in link_failures for index, cause in by_index.items()}
         results = {}
@@ -244,10 +214,16 @@ class SeparateGenerator(Generator):
                 if replica.index not in causes or replica.group.wait_for_any([call], GRACE_S):
                     result = call.get()[0]
                 if cause := causes.get(replica.index):
-                    raise WorkerError(
-                        f"The trainer cannot reach it: {cause}", 0, "sync_weights", Fault.PROCESS
-                    )
+                    text = f"The trainer cannot reach it: {cause}"
+                    raise WorkerError(text, 0, "sync_weights", Fault.PROCESS)
                 results[replica] = result
             except WorkerError as error:
                 self._lose(replica, error)
         return results
+
+
+def _call_all(replicas: Iterable[Replica], method: str, *arguments: Any) -> dict[Replica, Call]:
+    return {
+        replica: replica.group.start_call(method, dict.fromkeys(replica.ranks, arguments))
+        for replica in replicas
+    }

@@ -1,9 +1,8 @@
-"""Start the workers: reserve devices, test them, plan memory, start the engine and load the
-models."""
+"""Start the workers: reserve and test devices, plan memory, start the engine, load the models."""
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,7 +25,6 @@ from trainer.cluster.launcher import (
 )
 from trainer.cluster.models import Models
 from trainer.cluster.node_checks import (
-    connect_workers,
     device_findings,
     node_findings,
     nodes_have_vllm,
@@ -75,7 +73,8 @@ def start_workers(
     They hold the declared models, if any, and an engine if the run generates.
     """
     log.info("Starting the workers. Their logs are in %s", log_dir)
-    stop, workers, separate = stop or StopSignals(), None, None
+    stop = stop or StopSignals()
+    workers = None
     try:
         with ExitStack() as running:
             # The fractions are those of the time on a CPU. How long a stage takes is not known
@@ -92,28 +91,17 @@ def start_workers(
                     plan = LaunchPlan(config, declare_roles, workload or Workload(), group)
                     workers.config = plan.config
                 show(0.4)
+                # The engine comes first, so that the plan can measure what it leaves to the models.
                 if config.needs_engine:
-                    settings = _engine_settings(workers.config, group)
-                    if config.has_separate_engines:  # They start on threads, while the models load.
-                        start = functools.partial(
-                            _start_replica, config, settings, worker_class, log_dir, others
-                        )
-                        separate = SeparateGenerator(group, stop, settings, config, start)
-                    else:
-                        group.start_engine(settings)
-                    workers.generator = separate or Generator(group, stop, settings)
-                    running.callback(workers.generator.close)
+                    generator = _start_generator(workers, stop, worker_class, log_dir, others)
+                    workers.generator = running.enter_context(closing(generator))
                 show(0.85)
                 if declare_roles:
                     plan.revise()
                     workers.config = plan.config
-                    roles = declare_roles(plan.config)
-                    budgets = MicroBatchLimits.of(plan.config, roles, plan.largest_cpu_budget)
-                    workers.models = models = _load_models(roles, budgets, group, stop)
-                    if separate:
-                        separate.wait_until_started(lambda: models.actor.version)
+                    _load_models(workers, declare_roles(plan.config), plan.largest_cpu_budget, stop)
                 else:
-                    group.sync_weights()
+                    group.sync_weights()  # With no actor, the engine reads the model's files.
             group.set_timeout(stall_timeout(config.trainer))
             yield workers
     except WorkerError as error:
@@ -126,8 +114,7 @@ def start_workers(
 
 def _check_and_prepare(config: Config, group: WorkerGroup) -> None:
     report_findings(node_findings(config, group))
-    precision = connect_workers(config, group)
-    report_findings(device_findings(group, config.trainer.device, precision), shown=("devices",))
+    report_findings(device_findings(config, group), shown=("devices",))
     _load_plugins(config, group)
 
 
@@ -137,44 +124,47 @@ def _load_plugins(config: Config, group: WorkerGroup) -> None:
         group.load_plugins(functools.partial(load_plugins, config.trainer.plugins, config.plugins))
 
 
-def _engine_settings(config: Config, group: WorkerGroup) -> EngineSettings:
-    settings = EngineSettings.of(config, engine_name(config.rollout, nodes_have_vllm(group)))
-    where = f" on {config.rollout.devices} more device(s)" if config.has_separate_engines else ""
-    log.info("Starting %s%s.", "vLLM" if settings.name == "vllm" else "the built-in engine", where)
-    return settings
-
-
-def _start_replica(
-    config: Config,
-    settings: EngineSettings,
+def _start_generator(
+    workers: Workers,
+    stop: StopSignals,
     worker_class: type[ColocatedWorker],
     log_dir: Path,
     placements: list[Placement],
-    index: int,
-    check: Callable[[], None],
-) -> WorkerGroup:
-    """Start the workers of one separate replica, with an engine that has no weights yet."""
-    config = config.with_values({f"{ROLLOUT}.name": settings.name})
-    with ExitStack() as running:
-        group = start_ray_group(
-            config, worker_class, log_dir / f"replica_{index}", placements[index], check
-        )
-        running.enter_context(group)
-        report_findings(replica_findings(config, group))
-        _load_plugins(config, group)
-        group.start_engine(settings)
-        group.set_timeout(stall_timeout(config.trainer))
-        running.pop_all()
-    return group
+) -> Generator:
+    """Start the engines, without weights. Separate ones start on threads, while the models load."""
+    name = engine_name(workers.config.rollout, nodes_have_vllm(workers.group))
+    config = workers.config.with_values({f"{ROLLOUT}.name": name})
+    settings = EngineSettings.of(config, name)
+    where = f" on {config.rollout.devices} more device(s)" if config.has_separate_engines else ""
+    log.info("Starting %s%s.", "vLLM" if name == "vllm" else "the built-in engine", where)
+    if not config.has_separate_engines:
+        workers.group.start_engine(settings)
+        return Generator(workers.group, stop, settings)
+
+    def start_replica(index: int, check: Callable[[], None]) -> WorkerGroup:
+        logs = log_dir / f"replica_{index}"
+        group = start_ray_group(config, worker_class, logs, placements[index], check)
+        with ExitStack() as on_failure:
+            on_failure.enter_context(group)
+            report_findings(replica_findings(config, group))
+            _load_plugins(config, group)
+            group.start_engine(settings)
+            group.set_timeout(stall_timeout(config.trainer))
+            on_failure.pop_all()
+        return group
+
+    return SeparateGenerator(workers.group, stop, settings, config.trainer, start_replica)
 
 
-def _load_models(
-    roles: Roles, budgets: MicroBatchLimits, group: WorkerGroup, stop: StopSignals
-) -> Models:
+def _load_models(workers: Workers, roles: Roles, most_cpu_tokens: int, stop: StopSignals) -> None:
+    group = workers.group
+    limits = MicroBatchLimits.of(workers.config, roles, most_cpu_tokens)
     infos = group.load_models(roles)[0]
     for name in loaded_roles(roles):
         if reason := infos[name].unpackable_because:
             log.warning("The %s runs one row at a time, since %s.", name, reason)
         else:
             log.info("The %s is packed, on the %s kernel.", name, infos[name].kernel)
-    return Models(group, stop, roles, infos, budgets)
+    workers.models = models = Models(group, stop, roles, infos, limits)
+    if isinstance(workers.generator, SeparateGenerator):
+        workers.generator.wait_until_started(lambda: models.actor.version)

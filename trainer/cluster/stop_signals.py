@@ -13,8 +13,7 @@ class StoppedError(TemporaryError):
 
 
 class StopSignals:
-    """A handler that turns the first stop signal into a `StoppedError`, either at once or at the
-    next safe point."""
+    """A handler that turns the first stop signal into a `StoppedError`, at once or when safe."""
 
     def __init__(self) -> None:
         self._received: signal.Signals | None = None
@@ -40,8 +39,7 @@ class StopSignals:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Only record a signal within the block, so that `check` raises for it where stopping is
-        safe."""
+        """Only record a signal within the block. `check` raises for it where stopping is safe."""
         self.check()  # A library may have swallowed the error of an earlier signal.
         self._is_deferred, self._has_interrupted = True, False
         try:
