@@ -1,8 +1,8 @@
-"""Episodes and their transcripts, and how single-turn episodes become engine requests and rows of a
-batch."""
+"""Episodes and their transcripts, and how single-turn ones become requests and rows."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
@@ -29,8 +29,7 @@ class Transcript:
     """The kept sets, up to the last token that has one."""
 
     def add_turn(self, given_ids: Sequence[int], completion: Completion) -> "Transcript":
-        """Append tokens that the model did not sample, such as a tool's output, and then the
-        model's reply to them."""
+        """Append tokens that were given to the model, such as a tool's, and then its reply."""
         self.token_ids += [*given_ids, *completion.token_ids]
         self.mask += [False] * len(given_ids) + [True] * len(completion.token_ids)
         self.log_probs += [0.0] * len(given_ids) + completion.log_probs
@@ -38,9 +37,8 @@ class Transcript:
         self.finish = completion.finish
         end = len(self.token_ids)
         if completion.kept_sets:
-            self.kept_sets = (
-                _filled(self.kept_sets, end - len(completion.token_ids)) + completion.kept_sets
-            )
+            start = end - len(completion.token_ids)
+            self.kept_sets = _filled(self.kept_sets, start) + completion.kept_sets
         count = len(given_ids) + len(completion.token_ids)
         if count and (choices := completion.routed_experts) is not None:
             self.routed_experts[end] = choices[-count:].copy()
@@ -50,8 +48,7 @@ class Transcript:
         return KeptSets.of(_filled(self.kept_sets, len(self.token_ids))) if self.kept_sets else None
 
     def stored_experts(self) -> RoutedExperts | None:
-        """Return the choices, with zeros for a turn that has none and for the first token of a
-        context."""
+        """Return the choices, with zeros for a turn without any and a context's first token."""
         if not self.routed_experts:
             return None
         example = next(iter(self.routed_experts.values()))
@@ -85,8 +82,7 @@ class Episode:
 
 
 class RequestSource(Protocol):
-    """An object that turns episodes into engine requests, and their completions into rows of a
-    batch."""
+    """An object that turns episodes into engine requests, and their completions into rows."""
 
     def start(self, episodes: Sequence[Episode]) -> None:
         """Begin these episodes."""
@@ -110,8 +106,7 @@ class RequestSource(Protocol):
         """Return episodes that have ended, without their prompts, and forget them."""
 
     def paused_rows(self, so_far: Mapping[int, Completion]) -> Batch:
-        """Return the unfinished episodes that another process could go on with, given their
-        requests' tokens."""
+        """Return the unfinished episodes that can be resumed from their requests' tokens."""
 
 
 def request_seed(stream: str, episode_id: int, turn: int = 0) -> int:
@@ -157,14 +152,10 @@ class SingleTurnRequests:
         return ended
 
     def take_rows(self, episode_ids: Sequence[int]) -> Batch:
-        return self.paused_rows(
-            {episode_id: self._completions.pop(episode_id) for episode_id in episode_ids}
-        )
+        return self.paused_rows({key: self._completions.pop(key) for key in episode_ids})
 
     def paused_rows(self, so_far: Mapping[int, Completion]) -> Batch:
-        return batch_of(
-            {episode_id: _single_turn(completion) for episode_id, completion in so_far.items()}
-        )
+        return batch_of({key: _single_turn(completion) for key, completion in so_far.items()})
 
 
 def _single_turn(completion: Completion) -> Transcript:
@@ -184,9 +175,7 @@ def batch_of(transcripts: Mapping[int, Transcript]) -> Batch:
     rows = transcripts.values()
 
     def per_token(name: str, dtype: type) -> Any:
-        return np.concatenate(
-            [np.zeros(0, dtype), *(np.array(getattr(row, name), dtype) for row in rows)]
-        )
+        return np.fromiter(chain.from_iterable(getattr(row, name) for row in rows), dtype)
 
     def per_row(values: list[Any]) -> Any:
         return objects(values) if any(values) else None
@@ -206,8 +195,7 @@ def batch_of(transcripts: Mapping[int, Transcript]) -> Batch:
 
 
 def completions_of(paused: Batch) -> dict[int, Completion]:
-    """Return the tokens of single-turn rows by their ids, so that they can be given to
-    `Episode.earlier`."""
+    """Return the tokens of single-turn rows by their ids, for `Episode.earlier`."""
     columns = map(
         paused.split, (paused.token_ids, paused.sampler_log_probs, paused.weight_versions)
     )

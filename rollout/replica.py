@@ -99,10 +99,8 @@ class ReplicaRollout:
         if source:
             self._begin(source, order)
         while True:
-            changes = self._broadcast(
-                self._next_changes(source, order, deadline) if source else None
-            )
-            if changes is None:
+            own_changes = self._next_changes(source, order, deadline) if source else None
+            if (changes := self._broadcast(own_changes)) is None:
                 break
             self.requests.apply(changes)
             if len(self.requests):
@@ -131,11 +129,8 @@ class ReplicaRollout:
     ) -> RequestChanges | None:
         self._count_ended(source)
         remaining_s = deadline - time.monotonic()
-        if (
-            remaining_s <= 0
-            or self._ended_groups >= order.groups
-            or not (self._running or len(self.requests))
-        ):
+        has_work = self._running or len(self.requests)
+        if remaining_s <= 0 or self._ended_groups >= order.groups or not has_work:
             return None
         return source.take_changes(wait_s=0 if len(self.requests) else min(remaining_s, 1))
 
@@ -151,13 +146,10 @@ class ReplicaRollout:
     def _result(self, source: RequestSource, order: Slice, step_times: list[float]) -> SliceResult:
         ended, self._ended = source.take_rows(self._ended), []
         tokens, self.requests.sampled_tokens = self.requests.sampled_tokens, 0
-        typical_s = (
-            statistics.median(step_times) if len(step_times) >= FEWEST_TIMED_STEPS else math.inf
-        )
+        is_timed = len(step_times) >= FEWEST_TIMED_STEPS
+        typical_s = statistics.median(step_times) if is_timed else math.inf
         work = EngineWork(sum(step_times), len(step_times), tokens, typical_s)
         if not order.pauses:
             return SliceResult(ended, work)
-        so_far = {
-            key: tokens for key, tokens in self.requests.so_far.items() if key in self._running
-        }
+        so_far = {key: one for key, one in self.requests.so_far.items() if key in self._running}
         return SliceResult(ended, work, source.paused_rows(so_far))

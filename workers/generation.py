@@ -1,5 +1,4 @@
-"""The generation half of a device's worker: an inference engine, and the handle on the agents that
-drive it."""
+"""The generation half of a device's worker: an engine, and the agents that drive it."""
 
 from dataclasses import replace
 
@@ -70,9 +69,8 @@ class GenerationWorker:
 
         Its `connect_to_replicas` must run too.
         """
-        link = WeightLink(
-            rendezvous, 1 + self._host.rank, self._host.device.torch_device, timeout_s
-        )
+        rank = 1 + self._host.rank  # The trainer is the link's rank 0.
+        link = WeightLink(rendezvous, rank, self._host.device.torch_device, timeout_s)
         self.weight_sync = RemoteWeightSync(link)
 
     @register(Dispatch.ONE_TO_ALL)
@@ -116,11 +114,8 @@ class GenerationWorker:
     def _request_source(self, sampling: Sampling, stream: str) -> RequestSource | None:
         if not self._leads_replica:
             return None
-        return (
-            self._agents.open(sampling, stream)
-            if self._agents
-            else SingleTurnRequests(sampling, stream)
-        )
+        open_source = self._agents.open if self._agents else SingleTurnRequests
+        return open_source(sampling, stream)
 
     def _broadcast(self, changes: RequestChanges | None) -> RequestChanges | None:
         """Give every rank of the replica the first rank's changes.

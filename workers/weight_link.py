@@ -40,8 +40,7 @@ class WeightLink:
         return self._group.broadcast(tensor, 0)
 
     def receive(self) -> tuple[int, Iterator[tuple[str, Tensor]]]:
-        """Return the version of the weights that the trainer is sending, and an iterator that
-        receives them."""
+        """Return the version that the trainer is sending, and an iterator that receives it."""
         return self._receive_header(), self._receive_buckets()
 
     def close(self) -> None:
@@ -56,9 +55,8 @@ class WeightLink:
                 yield name, buffer[start:end].view(getattr(torch, dtype)).view(shape)
 
     def _receive_header(self) -> Any:
-        return json.loads(
-            bytes(self._receive(int(self._receive(1, torch.int64)), torch.uint8).tolist())
-        )
+        size = int(self._receive(1, torch.int64))
+        return json.loads(bytes(self._receive(size, torch.uint8).tolist()))
 
     def _receive(self, size: int, dtype: torch.dtype) -> Tensor:
         tensor = torch.empty(size, dtype=dtype, device=self._device)
@@ -124,9 +122,8 @@ def _buckets(weights: Weights, limit: int) -> Iterator[list[tuple[str, Tensor]]]
 
 def _packed(bucket: list[tuple[str, Tensor]], device: torch.device) -> tuple[list[Any], Tensor]:
     """Return a bucket's header and its buffer."""
-    buffer = torch.empty(
-        sum(_aligned(tensor.nbytes) for _, tensor in bucket), dtype=torch.uint8, device=device
-    )
+    size = sum(_aligned(tensor.nbytes) for _, tensor in bucket)
+    buffer = torch.empty(size, dtype=torch.uint8, device=device)
     entries, start = [], 0
     for name, tensor in bucket:
         end = start + tensor.nbytes

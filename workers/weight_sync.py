@@ -1,9 +1,11 @@
-"""The ways in which an engine gets its weights."""
+"""The ways in which an engine gets its weights.
+
+`is_current` returns whether it is known to hold the newest, and `update_weights` loads them.
+"""
 
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from config.schema import ModelConfig
 from rollout.engines.base import Engine
@@ -13,16 +15,6 @@ from workers.models.loading import file_weights
 from workers.optim.learner import Learner
 from workers.runtime.device import Device
 from workers.weight_link import WeightLink
-
-
-class WeightSync(Protocol):
-    """A source of the policy's weights for an engine."""
-
-    def is_current(self, engine: Engine) -> bool:
-        """Return whether the engine is known to hold the newest weights."""
-
-    def update_weights(self, engine: Engine) -> None:
-        """Load the newest weights into the engine."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +35,7 @@ class ActorWeightSync:
 
 @dataclass(frozen=True)
 class RemoteWeightSync:
-    """A weight sync from a trainer on other devices, which must be in `send_weights` at the same
-    time."""
+    """A weight sync from a trainer on other devices, which must be in `send_weights` meanwhile."""
 
     link: WeightLink
 
@@ -62,8 +53,7 @@ class RemoteWeightSync:
 
 @dataclass(frozen=True)
 class FileWeightSync:
-    """A weight sync from the model's files, with any adapter merged in, for an engine that has no
-    trainer."""
+    """A weight sync from the model's files, with any adapter merged in. It needs no trainer."""
 
     folder: Path
     model: ModelConfig
@@ -77,6 +67,8 @@ class FileWeightSync:
         meta_model = build_meta_model(architecture, self.device.dtype, self.model.trust_remote_code)
         adapter = Adapter(meta_model, self.model) if self.model.lora_adapter_path else None
         weights = file_weights(meta_model, self.folder, adapter, engine.uses_checkpoint_names)
-        engine.load(
-            ((name, tensor.to(self.device.torch_device)) for name, tensor in weights), version=0
-        )
+        on_device = ((name, tensor.to(self.device.torch_device)) for name, tensor in weights)
+        engine.load(on_device, version=0)
+
+
+WeightSync = ActorWeightSync | RemoteWeightSync | FileWeightSync

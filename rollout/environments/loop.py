@@ -97,22 +97,17 @@ class LoopConversation:
         self.conversation.trace.rewards_turns = True
 
     async def generate(self, messages: Any = None, tools: Any = None, **options: Any) -> Reply:
-        """Sample the next reply of the current context or, without changing that, the reply to
-        `messages`."""
+        """Sample the next reply of the current context, or apart from it one to `messages`."""
         conversation = self.conversation
         self._refuse_after_outage()
         with conversation.handling_request():
-            chat = Chat.of(
-                messages=[{"role": "user"}] if messages is None else messages,
-                tools=tools,
-                **options,
-            )
+            given = [{"role": "user"}] if messages is None else messages
+            chat = Chat.of(messages=given, tools=tools, **options)
             _hide_secrets(chat.messages)
             if tools is None and conversation.row.get("uses_tools"):
                 chat.tools = conversation.schemas
-            return await (
-                self._next_reply(chat) if messages is None else conversation.complete(chat)
-            )
+            answer = self._next_reply if messages is None else conversation.complete
+            return await answer(chat)
 
     async def _next_reply(self, chat: Chat) -> Reply:
         """Answer the current context. Only the options of `chat` are read."""
@@ -141,9 +136,8 @@ class LoopConversation:
         """
         trace, limits = self.conversation.trace, self.conversation.context.limits
         self._refuse_after_outage()
-        if problem := call.problem(
-            [schema["function"]["name"] for schema in self.conversation.schemas]
-        ):
+        names = [schema["function"]["name"] for schema in self.conversation.schemas]
+        if problem := call.problem(names):
             outcome = Outcome(problem[0], fault=problem[1])
         else:
             outcome = await self._tools.call(call.name, call.arguments, self._agent_data())
@@ -155,12 +149,10 @@ class LoopConversation:
         if not outcome.fault:
             trace.extra_fields = outcome.fields or {}
         self.count_call(outcome.fault, outcome.reward)
-        # An error may quote a URL with a key that is not known.
-        text = (
-            f"Error: {redacted(outcome.text)}"
-            if outcome.fault
-            else KnownSecrets().hide(outcome.text)
-        )
+        if outcome.fault:  # An error may quote a URL with a key that is not known.
+            text = f"Error: {redacted(outcome.text)}"
+        else:
+            text = KnownSecrets().hide(outcome.text)
         text = text.encode(errors="replace").decode()
         _count(trace, "truncated", len(text) > limits.max_tool_response_length)
         return ToolOutput(_truncated(text, limits), list(outcome.images))
@@ -177,8 +169,7 @@ class LoopConversation:
         self.conversation.trace.extra_fields["environment"] = attributes
 
     def wait_in_line(self, note: str) -> None:
-        """Say why the agent is waiting for its turn, and keep that time from counting towards its
-        timeout."""
+        """Say why the agent waits for its turn. That time does not count towards its timeout."""
         self.conversation.trace.note(note)
         self._restart_clock()
 
@@ -206,8 +197,7 @@ class LoopConversation:
 
 
 async def use_tools(loop: LoopConversation, calls_per_turn: int | None) -> None:
-    """Run the built-in agent loop: generate, and answer tool calls, until a reply has none or the
-    turns run out.
+    """Generate and answer tool calls, until a reply has none or the turns run out.
 
     `calls_per_turn` is 0 for a row without tools, and None for no limit.
     """
@@ -243,26 +233,21 @@ def _count(trace: Trace, event: str, times: int) -> None:
 def _truncated(text: str, limits: MultiTurnConfig) -> str:
     limit, side = limits.max_tool_response_length, limits.tool_response_truncate_side
     head = {"keep_start": limit, "right": limit, "middle": limit // 2}.get(side, 0)
-    return (
-        text
-        if len(text) <= limit
-        else text[:head] + TRUNCATION_MARK + text[len(text) - (limit - head) :]
-    )
+    tail = text[len(text) - (limit - head) :]
+    return text if len(text) <= limit else text[:head] + TRUNCATION_MARK + tail
 
 
 def _hide_secrets(messages: list[Message]) -> None:
-    """Hide known secrets in what follows the model's first reply, such as an environment's
-    observations."""
+    """Hide known secrets in what follows the model's first reply, such as observations."""
     later = itertools.dropwhile(lambda message: message["role"] != "assistant", messages)
     secrets = KnownSecrets()
     for message in later:
         if message["role"] != "assistant" and secrets.found_in(text_of(message)):
             content = message["content"]
-            message["content"] = (
-                secrets.hide(content)
-                if isinstance(content, str)
-                else [
+            if isinstance(content, str):
+                message["content"] = secrets.hide(content)
+            else:
+                message["content"] = [
                     part | {"text": secrets.hide(part["text"])} if "text" in part else part
                     for part in content
                 ]
-            )

@@ -27,8 +27,7 @@ class OutageRetries:
         reported soon."""
 
     async def run(self, attempt: Callable[[], Awaitable[Conversation]]) -> Conversation:
-        """Run an episode until it meets no outage or has no retry left, and return its last
-        attempt."""
+        """Run an episode until it meets no outage or has no retry left. Return its last try."""
         self._most_running = max(self._most_running, self._running + 1) if self._running else 1
         self._running += 1
         try:
@@ -41,9 +40,8 @@ class OutageRetries:
         return conversation
 
     async def _retry(
-        self, attempt: Callable[[], Awaitable[Conversation]], failed: Conversation
+        self, attempt: Callable[[], Awaitable[Conversation]], conversation: Conversation
     ) -> Conversation:
-        conversation = failed
         self._failing += 1
         try:
             for retry in range(self._config.max_retries):

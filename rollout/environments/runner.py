@@ -8,8 +8,8 @@ import itertools
 import threading
 import time
 import traceback
-from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -84,31 +84,23 @@ class Agents:
         self.event_loop.call_soon_threadsafe(self.event_loop.stop)
 
     async def run(self, conversation: Conversation, restart_clock: Callable[[], None]) -> None:
-        """Run one episode with the user's agent, the tool loop or a single turn, and note its
-        reward or its failure."""
+        """Run one episode with the user's agent or the tool loop, and note how it has ended."""
         loop, trace = LoopConversation(conversation, self._tools, restart_clock), conversation.trace
         try:
             if self._user_agent:
                 trace.reward = await self._user_agent.run(loop)
             else:
-                await use_tools(
-                    loop,
-                    self.context.limits.max_parallel_calls if conversation.row["uses_tools"] else 0,
-                )
+                most_calls = self.context.limits.max_parallel_calls
+                await use_tools(loop, most_calls if conversation.row["uses_tools"] else 0)
         except AgentOutageError as error:
             trace.note_outage(str(error))
         except Exception as error:
-            failure = (
-                str(error)
-                if isinstance(error, AgentFailedError)
-                else traceback.format_exc().rstrip()
-            )
+            is_described = isinstance(error, AgentFailedError)
+            failure = str(error) if is_described else traceback.format_exc().rstrip()
             # A command may report the refusal in any way, but a function's traceback shows whether
             # that was the cause.
-            is_its_cause = (
-                self.runs_command
-                or str(conversation.last_refusal) in failure.rpartition("Traceback (")[2]
-            )
+            last_error = failure.rpartition("Traceback (")[2]
+            is_its_cause = self.runs_command or str(conversation.last_refusal) in last_error
             if not (_has_ended_at_limit(conversation) and is_its_cause):
                 trace.note_failure(failure)
         finally:
@@ -202,7 +194,7 @@ class AgentRollout:
     async def _run_and_report(self, episode: Episode) -> None:
         try:
             conversation = await self._retries.run(partial(self._run, episode))
-            row = rows_of({episode.id: conversation})
+            row = conversation_row(episode.id, conversation)
             tokenizer = self._agents.context.encoder.tokenizer
             if written := conversation.written_response():
                 [conversation.trace.written_text] = tokenizer.decode([written])
@@ -252,12 +244,9 @@ class AgentRollout:
         agent = asyncio.create_task(self._agents.run(conversation, clock.restart))
         flood = asyncio.create_task(conversation.wait_for_flood())
         try:
-            while (
-                not (agent.done() or flood.done()) and (left_s := timeout_s - clock.current_s) > 0
-            ):
-                await asyncio.wait(
-                    [agent, flood], timeout=left_s, return_when=asyncio.FIRST_COMPLETED
-                )
+            while not (agent.done() or flood.done()) and clock.current_s < timeout_s:
+                left_s = timeout_s - clock.current_s
+                await asyncio.wait([agent, flood], timeout=left_s, return_when=FIRST_COMPLETED)
             has_ended, has_flooded = agent.done(), flood.done()
         finally:
             agent.cancel()
@@ -281,23 +270,20 @@ class AgentRollout:
         return NO_REQUEST
 
 
-def rows_of(conversations: Mapping[int, Conversation]) -> Batch:
-    """Return a row for each conversation, by its episode's id. The batch has no prompts."""
-    trees = [conversation.tree for conversation in conversations.values()]
-    batch = batch_of(
-        {episode_id: tree.transcript for episode_id, tree in zip(conversations, trees, strict=True)}
-    )
+def conversation_row(episode_id: int, conversation: Conversation) -> Batch:
+    """Return a conversation as a batch of one row, without its prompt."""
+    tree = conversation.tree
+    row = batch_of({episode_id: tree.transcript})
 
-    def per_token(values_by_row: list[dict[int, Any]], dtype: type) -> Array:
-        column: Array = np.zeros(len(batch.mask), dtype)
-        for row, values in zip(batch.split(column), values_by_row, strict=True):
-            row[list(values)] = list(values.values())
+    def per_token(values: dict[int, Any], dtype: type) -> Array:
+        column: Array = np.zeros(len(row.mask), dtype)
+        column[list(values)] = list(values.values())
         return column
 
-    return batch.with_columns(
-        restarts=per_token([dict.fromkeys(tree.restarts, True) for tree in trees], bool),
-        forks=per_token([tree.forks for tree in trees], np.int32),
-        turn_rewards=per_token([tree.turn_rewards for tree in trees], np.float32),
-        images=objects([tuple(tree.images) for tree in trees]),
-        traces=objects([conversation.trace for conversation in conversations.values()]),
+    return row.with_columns(
+        restarts=per_token(dict.fromkeys(tree.restarts, True), bool),
+        forks=per_token(tree.forks, np.int32),
+        turn_rewards=per_token(tree.turn_rewards, np.float32),
+        images=objects([tuple(tree.images)]),
+        traces=objects([conversation.trace]),
     )

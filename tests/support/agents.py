@@ -18,7 +18,7 @@ from rollout.batch import Finish, Prompt
 from rollout.chat.conversation import Conversation
 from rollout.endpoint.server import Endpoint
 from rollout.engines.base import Completion, Sampling
-from rollout.environments.runner import rows_of
+from rollout.environments.runner import conversation_row
 from rollout.environments.service.client import AgentService
 from rollout.environments.service.server import Server
 from rollout.episodes import Episode
@@ -231,7 +231,7 @@ def sampled_with_contexts(replies):
 
 
 def row_of_episode(episode):
-    return rows_of({0: episode.conversation}).with_columns(
+    return conversation_row(0, episode.conversation).with_columns(
         prompts={0: episode.conversation.tree.prompt}
     )
 

@@ -42,7 +42,6 @@ NO_BREAKPOINTS = {"PYTHONBREAKPOINT": "0"} if os.environ.get("PYTHONBREAKPOINT")
 # On CPUs, a replica reserves next to nothing, so that a small machine can hold several.
 REPLICA_CPUS = 0.01
 POOL_KEYS = f"nnodes or n_gpus_per_node under trainer or {ROLLOUT}, whose devices add up"
-Prepare = Callable[[], NodeReport]
 
 
 def connected(config: Config) -> AbstractContextManager[None]:
@@ -163,7 +162,7 @@ def start_ray_group(
 
 
 @contextmanager
-def _node_preparation(config: Config) -> Iterator[tuple[dict[str, str], Prepare]]:
+def _node_preparation(config: Config) -> Iterator[tuple[dict[str, str], Callable[[], NodeReport]]]:
     """Yield the workers' variables, and a function that checks a node within the block."""
     trainer, may_use_vllm = config.trainer, config.needs_engine and config.rollout.name != "hf"
     marker = nearest_existing(trainer.run_folder) / f".marker-{uuid.uuid4().hex}"

@@ -122,13 +122,11 @@ class Rollout:
             self._most_per_replica = WITH_RESERVE * most_running
 
     def cancel(self, group_ids: Collection[int]) -> None:
-        def is_wanted(episode: Episode) -> bool:
-            return episode.prompt.group_id not in group_ids
-
-        self._queue = deque(group for group in self._queue if is_wanted(group[0]))
+        self._queue = deque(one for one in self._queue if one[0].prompt.group_id not in group_ids)
         for share in self._shares.values():
-            share.cancelled += [key for key, one in share.episodes.items() if not is_wanted(one)]
-            share.episodes = {key: one for key, one in share.episodes.items() if is_wanted(one)}
+            for episode in list(share.episodes.values()):
+                if episode.prompt.group_id in group_ids:
+                    share.cancelled.append(share.episodes.pop(episode.id).id)
 
     def poll(self, groups: float = math.inf) -> list[Batch]:
         """Keep the replicas generating, and return the episodes that end within a moment."""

@@ -205,7 +205,7 @@ class SeparateGenerator(Generator):
     ) -> dict[Replica, Any]:
         """Return the first rank's result of each replica whose call works, and lose the rest.
 
-        `link_failures` says, for each of the trainer's ranks, why its links to replicas have failed.
+        `link_failures` says, for each of the trainer's ranks, why its links have failed.
         """
         causes = {index: cause for by_index in link_failures for index, cause in by_index.items()}
         results = {}

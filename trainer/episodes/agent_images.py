@@ -30,14 +30,12 @@ class AgentImages:
 
     def encode(self, token_ids: list[int], images: Sequence[Any]) -> Encoded:
         processing = self._processing
-        if (
-            marked := processing.with_markers(text := self._tokenizer.backend.decode(token_ids))
-        ) != text:
+        text = self._tokenizer.backend.decode(token_ids)
+        if (marked := processing.with_markers(text)) != text:
             [token_ids] = self._tokenizer.encode_rendered([marked])
         try:
             stored = [
-                image if isinstance(image, StoredImage) else read_image(image, [])
-                for image in images
+                one if isinstance(one, StoredImage) else read_image(one, []) for one in images
             ]
             token_ids = processing.expand(token_ids, stored, LOCATION)
             places = processing.positions(token_ids, stored)
@@ -50,6 +48,5 @@ class AgentImages:
             inputs = [processing.image_input(image, LOCATION) for image in stored]
         except (BadImageError, UserError, StopError) as error:
             raise RefusedError(f"An image cannot be shown: {error}") from None
-        return Encoded(
-            token_ids, tuple(image.at(own) for image, own in zip(inputs, places, strict=True))
-        )
+        placed = tuple(image.at(own) for image, own in zip(inputs, places, strict=True))
+        return Encoded(token_ids, placed)

@@ -1,7 +1,5 @@
 """Read what an agent has said of its episodes: a reward, a failure, or nothing."""
 
-from collections.abc import Mapping
-
 from config.failures import Failure
 from reward.function import Result, read_result
 from rollout.batch import Batch
@@ -36,34 +34,30 @@ class AgentRewards:
         self._needs_scores = needs_scores
         self._agent_gives_rewards = False
 
-    def results(self, batch: Batch, examples: Mapping[int, Example]) -> dict[int, Result]:
+    def results(self, batch: Batch, examples: list[Example]) -> dict[int, Result]:
         """Return the results of the rows whose agent has returned a reward, or has failed."""
         if batch.traces is None:
             return {}
-        rewards = enumerate(trace.reward for trace in batch.traces)
         returned = {
-            row: read_result(reward, self._bare_names)
-            for row, reward in rewards
-            if reward is not None
+            row: read_result(trace.reward, self._bare_names)
+            for row, trace in enumerate(batch.traces)
+            if trace.reward is not None
         }
         self._agent_gives_rewards |= any(isinstance(result, dict) for result in returned.values())
         results: dict[int, Result] = {}
-        for row, (group_id, trace) in enumerate(
-            zip(batch.groups.tolist(), batch.traces, strict=True)
-        ):
+        for row, trace in enumerate(batch.traces):
             if trace.failure:
                 results[row] = Failure(
                     trace.failure, "infrastructure" if trace.is_outage else "policy"
                 )
             elif not trace.replies:
                 trace.note(NEVER_ASKED)
-            elif result := returned.get(row) or self._lack_of_reward(trace, examples[group_id]):
+            elif result := returned.get(row) or self._lack_of_reward(trace, examples[row]):
                 results[row] = self._with_kind(result)
         return results
 
     def _lack_of_reward(self, trace: Trace, example: Example) -> Failure | None:
-        """Return the failure of an episode whose agent has returned nothing, unless something else
-        scores it."""
+        """Return the failure of an episode whose agent gave nothing, unless it has a scorer."""
         has_no_scorer = example.style == "none" and self._needs_scores and not trace.rewards_turns
         # An episode that keeps its agent from giving a reward must not get another scorer's, which
         # may be kinder.
@@ -75,8 +69,7 @@ class AgentRewards:
         return NO_REWARD if has_no_scorer else None
 
     def _with_kind(self, result: Result) -> Result:
-        """Blame the policy for a missing or unusable reward, unless the agent has never given a
-        usable one."""
+        """Blame the policy for a bad or missing reward, if the agent has ever given a good one."""
         if isinstance(result, dict) or result.kind:
             return result
         cause = result.replace("The reward function", "The agent", 1)

@@ -35,9 +35,8 @@ def service_settings(
     """Return what a worker needs to start the agent service of this run."""
     build = functools.partial(build_agents, config, schemas, replicas_per_node, remembered())
     needs_torch = config.has_images or bool(config.trainer.plugins)
-    return ServiceSettings(
-        build, needs_torch, config.trainer.stall_timeout_s + config.reward.startup_timeout_s
-    )
+    timeout_s = config.trainer.stall_timeout_s + config.reward.startup_timeout_s
+    return ServiceSettings(build, needs_torch, timeout_s)
 
 
 def build_agents(
@@ -60,11 +59,9 @@ def build_agents(
     variables = data.apply_chat_template_kwargs
     call = None if limits.format else written_call(tokenizer, variables)
     parser = tool_parsers()[limits.format or (call and format_of(call)) or DEFAULT_FORMAT]
-    encoder = ChatEncoder(
-        tokenizer, variables, _image_encoder(tokenizer, data) if config.has_images else None
-    )
+    images = _image_encoder(tokenizer, data) if config.has_images else None
     context = AgentContext(
-        encoder,
+        ChatEncoder(tokenizer, variables, images),
         parser,
         limits,
         variables,
@@ -78,11 +75,9 @@ def build_agents(
         # Only these runs should import the web server.
         from rollout.environments.agents.user_agent import UserAgent
 
-        fitting = (
-            AGENTS_MEMORY_FRACTION * usable_memory() / BYTES_PER_AGENT / max(1, replicas_per_node)
-        )
+        memory = AGENTS_MEMORY_FRACTION * usable_memory() / max(1, replicas_per_node)
         user_agent = UserAgent(agent, timeout_s, config.reward.is_custom)
-        most_at_once = agent.max_processes or min(MOST_AGENTS, math.ceil(fitting))
+        most_at_once = agent.max_processes or min(MOST_AGENTS, math.ceil(memory / BYTES_PER_AGENT))
     tools = ToolClient(limits, timeout_s, agent.pass_env)
     return Agents(context, tools, user_agent, agent.timeout_s, most_at_once, config.reward)
 

@@ -1,6 +1,6 @@
 """An environment turns rows into episodes, and ended episodes into scores."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from config.schema import Config, SamplingConfig
@@ -18,7 +18,7 @@ from trainer.episodes.dynamic_sampling import SCORE_METRICS
 from trainer.episodes.failed_episodes import FailedEpisodes
 from trainer.episodes.reward_calls import Calls
 from trainer.episodes.reward_model import RewardModelScorer
-from trainer.episodes.scoring import Rewards
+from trainer.episodes.scoring import ModelScorer, Rewards
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import Metrics
 
@@ -118,8 +118,10 @@ def environment_of(
     config: Config,
     rows: PromptSet,
     pool: RewardClient,
-    replicas_per_node: float = 1,
+    reward_model: ModelScorer | None = None,
+    check_workers: Callable[[], None] = lambda: None,
     needs_scores: bool = True,
+    replicas_per_node: float = 1,
 ) -> Environment:
     """Return the environment that a run's keys describe, as training samples it."""
     rollout = config.rollout
@@ -131,11 +133,14 @@ def environment_of(
         stop_ids=() if rollout.ignore_eos else rows.tokenizer.stop_ids,
         context_length=config.context_length,
     )
+    rewards = Rewards(
+        config.reward, pool, rows.tokenizer, reward_model, check_workers, needs_scores
+    )
     return Environment(
         rows,
         agent,
         agent_takes_images=rollout.agent.is_custom,
-        rewards=Rewards(config.reward, pool, rows.tokenizer, needs_scores=needs_scores),
+        rewards=rewards,
         failures=FailedEpisodes(config.reward.failure_score, _compared_fields(config)),
         sampling=_with_settings(limits, rollout),
         group_size=rollout.n,
@@ -149,14 +154,17 @@ def start_environment(
     """Return the run's environment, with its agent and its reward model on the workers."""
     config, generator = workers.config, workers.generator
     assert generator
+    model = None
+    if workers.models and "reward" in workers.models:
+        max_length = config.reward.reward_model.max_length
+        model = RewardModelScorer(workers.models["reward"], max_length).score
     nodes = config.rollout.nnodes if generator.own_devices else config.trainer.nnodes
-    environment = environment_of(config, rows, pool, generator.replica_count / nodes, needs_scores)
+    per_node = generator.replica_count / nodes
+    environment = environment_of(
+        config, rows, pool, model, generator.check_alive, needs_scores, per_node
+    )
     if environment.agent:
         generator.start_agents(environment.agent)
-    environment.rewards.check_workers = generator.check_alive
-    if workers.models and "reward" in workers.models:
-        model = RewardModelScorer(workers.models["reward"], config.reward.reward_model.max_length)
-        environment.rewards.model = model.score
     return environment
 
 

@@ -22,9 +22,8 @@ LOWEST_SCORE = "reward/lowest_score"
 
 def of_kind(batch: Batch, *kinds: str | None) -> Array:
     """Return which rows have failed in one of these ways."""
-    return np.array(
-        [kind in kinds for kind in batch.extras.get(KIND, [None] * len(batch))], dtype=bool
-    )
+    each = batch.extras.get(KIND, [None] * len(batch))
+    return np.array([kind in kinds for kind in each], dtype=bool)
 
 
 def kinds_of(batch: Batch) -> Counter[str | None]:
@@ -51,8 +50,7 @@ class FailedEpisodes:
     def __init__(
         self, failure_score: float | None = None, compared_fields: Metrics | None = None
     ) -> None:
-        """`compared_fields` are those by which the algorithm ranks responses beside the score, with
-        their weights."""
+        """`compared_fields` rank the responses of a group beside the score, with their weights."""
         self.lowest_score = 0.0
         self.counts: Counter[str | None] = Counter()
         """The episodes since the last call of `take_metrics`, by their `KIND`."""
@@ -76,9 +74,8 @@ class FailedEpisodes:
         finished = batch.scores[of_kind(batch, None)]
         self.lowest_score = float(finished.min(initial=self.lowest_score))
         for name in (name for name in batch.extras if name != "pred"):  # A loss has no vote.
-            for source in {
-                sources[row] for row in np.flatnonzero(np.isfinite(as_numbers(batch.extras[name])))
-            }:
+            numeric_rows = np.flatnonzero(np.isfinite(as_numbers(batch.extras[name])))
+            for source in {sources[row] for row in numeric_rows}:
                 self._numeric_fields[source][name] = None
         extras = dict(batch.extras)
         for row in np.flatnonzero(of_kind(batch, "policy")):
@@ -94,11 +91,8 @@ class FailedEpisodes:
         """
         if not (is_loss := of_kind(batch, "policy")).any():
             return batch
-        lowered = (
-            np.minimum(batch.scores, self.lowest_score)
-            if self._failure_score is None
-            else self._failure_score
-        )
+        given = self._failure_score
+        lowered = np.minimum(batch.scores, self.lowest_score) if given is None else given
         scores, extras = np.where(is_loss, lowered, batch.scores), dict(batch.extras)
         for name in {"acc", *self._compared} & extras.keys():
             numbers, is_cost = as_numbers(extras[name]), self._compared.get(name, 1) < 0
@@ -116,10 +110,8 @@ class FailedEpisodes:
         return failure_metrics(counts) | {LOWEST_SCORE: self.lowest_score} | self._endings.lowest
 
     def _with_missing_endings(self, batch: Batch, sources: Sequence[str]) -> Batch:
-        if (
-            batch.traces is None
-            or not (charges := self._endings.charges(batch.traces.tolist(), sources)).any()
-        ):
+        traces = [] if batch.traces is None else batch.traces.tolist()
+        if not traces or not (charges := self._endings.charges(traces, sources)).any():
             return batch
         charged = objects((as_numbers(batch.extras["score"]) + charges).tolist())
         scores = batch.scores + charges

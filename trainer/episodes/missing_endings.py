@@ -1,5 +1,4 @@
-"""Charge an episode that has kept its agent from giving a last reward, where that reward can be
-negative.
+"""Charge an episode that has kept its agent from giving a last reward, if that can be negative.
 
 Such an episode has not failed: a game that runs out of turns keeps the points that it has earned.
 But if losing costs something, stalling until the limit must cost as much.
@@ -18,32 +17,25 @@ PREFIX = "reward/lowest_ending"
 
 
 class MissingEndings:
-    """The lowest negative rewards with which each data source's episodes have ended, by the name of
-    their metric."""
+    """The lowest negative last rewards of each data source, by the name of their metric."""
 
     def __init__(self) -> None:
         self.lowest: Metrics = {}
 
     def resume(self, metrics: Metrics) -> None:
-        self.lowest = {
-            name: value for name, value in metrics.items() if name.startswith(f"{PREFIX}/")
-        }
+        self.lowest = {name: metrics[name] for name in metrics if name.startswith(f"{PREFIX}/")}
 
     def charges(self, traces: Sequence[Trace], sources: Sequence[str]) -> Array:
         """Learn from these episodes, and return what each must add to its score."""
         lacking: list[list[str]] = []
         for trace, source in zip(traces, sources, strict=True):
-            endings = {
-                f"{PREFIX}/{source}/{name}": reward for name, reward in _endings(trace).items()
-            }
+            endings = {f"{PREFIX}/{source}/{name}": one for name, one in _endings(trace).items()}
             lacking.append([name for name, reward in endings.items() if reward is None])
             for name, reward in endings.items():
                 has_room = name in self.lowest or len(self.lowest) < 2 * MOST_SOURCES
                 if reward is not None and reward < self.lowest.get(name, 0) and has_room:
                     self.lowest[name] = reward
-        return np.array(
-            [sum(self.lowest.get(name, 0) for name in names) for names in lacking], dtype=np.float64
-        )
+        return np.array([sum(self.lowest.get(name, 0) for name in row) for row in lacking], float)
 
 
 def _endings(trace: Trace) -> dict[str, float | None]:

@@ -1,5 +1,4 @@
-"""Call the reward function, retry what fails, and find out whether the response or an outage has
-caused it.
+"""Call the reward function, retry what fails, and blame either the response or an outage.
 
 An error need not say which it is. So the function is also given controls: responses that it has
 scored before. A failure is the response's own if it recurs while all controls are scored, both
@@ -16,7 +15,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from config.failures import Failure, Kind
+from config.failures import Failure
 from config.log import log
 from config.schema import RewardConfig
 from reward.client import GIVEN_UP, RewardClient
@@ -61,50 +60,35 @@ class RewardCalls:
         """
         earlier_splits = self._pool.splits
         first = self._call([row for row in rows if row not in begun], arguments, begun)
-        sources = {row: arguments.example(row).data_source for row in rows}
-        self._keep_controls(
-            {row: first[row] for row in rows if sources[row] not in self._controls}, arguments
-        )
+        sources = {row: arguments.examples[row].data_source for row in rows}
+        of_new_sources = {row: first[row] for row in rows if sources[row] not in self._controls}
+        self._keep_controls(of_new_sources, arguments)
         results = self._with_retries(first, arguments, tolerated)
         # During an outage, only the responses that need no judge are scored, and those would be
         # poor controls.
-        down = {
-            sources[row]
-            for row, one in results.items()
-            if isinstance(one, Failure) and one.kind != "policy"
-        }
-        self._keep_controls(
-            {row: results[row] for row in rows if sources[row] not in down}, arguments
-        )
+        down = {sources[row] for row, result in results.items() if not is_answer(result)}
+        of_working_sources = {row: results[row] for row in rows if sources[row] not in down}
+        self._keep_controls(of_working_sources, arguments)
         if self._pool.splits > earlier_splits:
             # The function may compare responses, so the sound ones must meet in one call again.
-            together = self._call(
-                [row for row in rows if isinstance(results[row], dict)], arguments, {}
-            )
+            sound = [row for row in rows if isinstance(results[row], dict)]
+            together = self._call(sound, arguments, {})
             results |= {row: result for row, result in together.items() if isinstance(result, dict)}
         return results
 
     def _with_retries(
         self, results: dict[int, Result], arguments: RewardArguments, tolerated: float
     ) -> dict[int, Result]:
-        """Retry the failed calls for as long as that mends any, or an outage lasts, and give each
-        failure its kind."""
-        sources = {row: arguments.example(row).data_source for row in results}
+        """Retry failed calls while that mends any or an outage lasts, and give each its kind."""
+        sources = {row: arguments.examples[row].data_source for row in results}
         working: set[str] = set()
         has_mended_any = True
         for retry in range(self._config.max_retries + 1):
-            failed = {
-                row: one
-                for row, one in results.items()
-                if isinstance(one, Failure) and one.kind != "policy"
-            }
+            failures = {row: one for row, one in results.items() if isinstance(one, Failure)}
+            failed = {row: one for row, one in failures.items() if one.kind != "policy"}
             unexplained = {sources[row]: row for row, failure in failed.items() if not failure.kind}
             worked_before, working = working, self._working_sources(unexplained, arguments)
-            outages = {
-                row
-                for row, failure in failed.items()
-                if failure.kind or sources[row] not in working
-            }
+            outages = {row for row in failed if failed[row].kind or sources[row] not in working}
             is_widespread = len(outages) > tolerated
             is_settled = working <= worked_before and not (has_mended_any or is_widespread)
             if not failed or is_settled or retry == self._config.max_retries:
@@ -118,10 +102,10 @@ class RewardCalls:
             results = results | {row: result for row, result in again.items() if result != GIVEN_UP}
         if retry:  # A source that works only now may have been down during the last retry.
             outages.update(row for row in failed if sources[row] not in worked_before)
-        kinds: dict[int, Kind] = {
-            row: "infrastructure" if row in outages else "policy" for row in failed
+        return results | {
+            row: Failure(cause, "infrastructure" if row in outages else "policy")
+            for row, cause in failed.items()
         }
-        return results | {row: Failure(failed[row], kind) for row, kind in kinds.items()}
 
     def show_once(self, subject: str, cause: str) -> None:
         """Log a failure, unless one like it has been logged."""
@@ -130,11 +114,8 @@ class RewardCalls:
         place = "".join(re.findall(r'File ".*", line \d+', cause)) or cause
         if place not in self._shown and len(self._shown) < CAUSES_SHOWN:
             self._shown.add(place)
-            log.warning(
-                "%s failed; later ones like it are only counted in reward/failures.\n%.5000s",
-                subject,
-                cause,
-            )
+            text = "later ones like it are only counted in reward/failures"
+            log.warning("%s failed; %s.\n%.5000s", subject, text, cause)
 
     def _call(self, rows: list[int], arguments: RewardArguments, begun: Calls) -> dict[int, Result]:
         """Score these rows, and wait for them and for those that have `begun`."""
@@ -145,7 +126,7 @@ class RewardCalls:
         scored: dict[str, list[tuple[float, int]]] = defaultdict(list)
         for row, result in results.items():
             if isinstance(result, dict):
-                scored[arguments.example(row).data_source].append((result["score"], row))
+                scored[arguments.examples[row].data_source].append((result["score"], row))
         for source, rows in scored.items():
             new = [(score, arguments.of(row)) for score, row in _spread_over_scores(rows)]
             self._controls[source] = _spread_over_scores([*new, *self._controls.get(source, ())])
@@ -158,14 +139,10 @@ class RewardCalls:
                 controls += [sample for _, sample in self._controls[source]]
             elif self._config.failure_score is None:
                 # With one, the user expects it to fail on most text.
-                controls.append(made_up_sample(arguments.example(row)))
+                controls.append(made_up_sample(arguments.examples[row]))
         results = self._results(dict(enumerate(self._submit(controls))))
-        down = {
-            controls[index]["data_source"]
-            for index, result in results.items()
-            if not _is_answer(result)
-        }
-        return failed_rows.keys() - down
+        failed = [controls[index] for index, result in results.items() if not is_answer(result)]
+        return failed_rows.keys() - {control["data_source"] for control in failed}
 
     def _submit(self, samples: list[Sample]) -> list[Future[Result]]:
         return self._pool.submit_batch(samples) if samples else []
@@ -182,11 +159,8 @@ class RewardCalls:
         """Have each new kind of failure shown as soon as it happens."""
 
         def show(future: Future[Result]) -> None:
-            if (
-                not future.exception()
-                and isinstance(result := future.result(), Failure)
-                and result != GIVEN_UP
-            ):
+            result = future.exception() or future.result()
+            if isinstance(result, Failure) and result != GIVEN_UP:
                 self.show_once("A reward call", result)
 
         for future in futures:
@@ -208,6 +182,6 @@ def _spread_over_scores(scored: list[tuple[float, T]]) -> list[tuple[float, T]]:
     return [ordered[place] for place in places]
 
 
-def _is_answer(result: Result) -> bool:
+def is_answer(result: Result) -> bool:
     """Return whether the function has judged a response, if only by blaming the policy."""
     return isinstance(result, dict) or result.kind == "policy"

@@ -29,13 +29,9 @@ class RewardModelScorer:
 
         Consecutive responses to one example share the tokens of its prompt.
         """
-        texts = [
-            self._render(example, response)
-            for example, response in zip(examples, responses, strict=True)
-        ]
-        encoded = zip(
-            examples, map(self._fitted, self._tokenizer.encode_rendered(texts)), strict=True
-        )
+        texts = list(map(self._render, examples, responses))
+        token_ids = map(self._fitted, self._tokenizer.encode_rendered(texts))
+        encoded = zip(examples, token_ids, strict=True)
         rows = []
         for _, pairs in itertools.groupby(encoded, lambda pair: id(pair[0])):
             group = [ids for _, ids in pairs]

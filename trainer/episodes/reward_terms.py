@@ -1,5 +1,4 @@
-"""Add up what has rewarded an episode: its agent and turns, the reward function and the reward
-model."""
+"""Add up an episode's rewards: its agent's, its turns', the function's and the reward model's."""
 
 from typing import NamedTuple
 
@@ -37,8 +36,7 @@ class Terms(NamedTuple):
         return fields | self._accuracy(terms)
 
     def _accuracy(self, terms: list[Fields]) -> Fields:
-        """Return `acc` as a term states it, or else from a bare number, which is only the end of
-        the turns' rewards."""
+        """Return `acc` as a term states it, or else from a bare number and the turns' rewards."""
         if stated := [term["acc"] for term in terms if "acc" in term and IS_BARE not in term]:
             return {"acc": stated[0]}
         # Beside another reward, a function's bare number may well be a length penalty.
@@ -70,6 +68,7 @@ class FieldNames:
                 log.warning(
                     "warning: The rewards have over %d different fields, so further ones such as "
                     "%.60r are dropped. Give a field the same name in every row.",
-                    *(MOST_FIELDS, name),
+                    MOST_FIELDS,
+                    name,
                 )
         return {name: value for name, value in fields.items() if name in self._names}

@@ -23,8 +23,7 @@ from trainer.console.bars import bar
 from trainer.data.prompts import PromptSet, has_images
 from trainer.episodes.environment import Environment, start_environment
 from trainer.episodes.failed_episodes import KIND, UNSAMPLED
-from trainer.evaluation.correctness import are_right
-from trainer.evaluation.pass_at_k import pass_at_k, sizes_of_k
+from trainer.evaluation.pass_at_k import are_right, pass_at_k, sizes_of_k
 from trainer.evaluation.validation import in_parts
 from trainer.memory.plan import GPU_MEMORY_UTILIZATION
 from trainer.monitoring.dumps import Record, records, write_lines
@@ -79,22 +78,18 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
             at_once = SAMPLES_PER_WORKER * workers.group.world_size
             outcomes = _sample(workers.generator, environment, at_once, out / SAMPLES, right_from)
     n = config.rollout.val_kwargs.n
-    sources = {
-        source: _results(np.array(rows).reshape(-1, n, 3)) for source, rows in outcomes.items()
-    }
+    sources = {source: _results(rows, n) for source, rows in outcomes.items()}
     print(printable("\n".join(line for pair in sources.items() for line in _lines(*pair))))
     record = {"format": FORMAT, "model": str(model), "right_from": right_from, "sources": sources}
-    write_atomically(
-        out / RESULTS, json.dumps(record | {"config": without_secrets(config)}, indent=2)
-    )
+    record["config"] = without_secrets(config)
+    write_atomically(out / RESULTS, json.dumps(record, indent=2))
     log.info("%s and %s are in %s", RESULTS, SAMPLES, out)
 
 
 def _sample(
     generator: Generator, environment: Environment, at_once: int, file: Path, right_from: float
 ) -> dict[str, list[Outcome]]:
-    """Write every sample to the file, and return the outcomes by data source, with each prompt's
-    together."""
+    """Write each sample to the file, and return the outcomes by data source, prompt by prompt."""
     prompts, n = environment.rows, environment.group_size
     outcomes: dict[str, list[Outcome]] = defaultdict(list)
     parts = in_parts(prompts, max(1, at_once // n))
@@ -130,12 +125,12 @@ def _records(batch: Batch, prompts: PromptSet, n: int, right: Array) -> Iterator
         }
 
 
-def _results(outcomes: Array) -> dict[str, Any]:
-    """Summarise outcomes of the shape [prompts, samples, 3]."""
-    (prompts, n, _), (right, was_cut, has_failed) = outcomes.shape, outcomes.transpose(2, 0, 1)
+def _results(outcomes: list[Outcome], n: int) -> dict[str, Any]:
+    """Summarise the outcomes of `n` consecutive samples of each prompt."""
+    right, was_cut, has_failed = np.array(outcomes).T.reshape(3, -1, n)
     names = {k: f"pass@{k}" if k > 1 else "accuracy" for k in sizes_of_k(n)}
     return {
-        "prompts": prompts,
+        "prompts": len(right),
         "samples_per_prompt": n,
         "cut_samples": int(was_cut.sum()),
         "failed_samples": int(has_failed.sum()),
@@ -147,9 +142,7 @@ def _lines(source: str, results: dict[str, Any]) -> Iterator[str]:
     sizes = f"{results['prompts']:,} prompts x {results['samples_per_prompt']} sample(s)"
     yield f"{one_line(source)}: {sizes}, with 95% intervals"
     for name, interval in results["metrics"].items():
-        yield (
-            f"  {name:10}{interval['value']:7.1%}   {interval['low']:.1%} to {interval['high']:.1%}"
-        )
+        yield "  {:10}{value:7.1%}   {low:.1%} to {high:.1%}".format(name, **interval)
     if cut := results["cut_samples"]:
         yield f"  {cut:,} sample(s) were cut at data.max_response_length."
     if failed := results["failed_samples"]:

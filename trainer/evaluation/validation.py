@@ -18,8 +18,7 @@ from trainer.data.prompts import PromptSet
 from trainer.episodes.agents import trace_metrics
 from trainer.episodes.environment import Environment
 from trainer.episodes.failed_episodes import UNSAMPLED, failure_metrics, kinds_of, of_kind
-from trainer.evaluation.correctness import are_right
-from trainer.evaluation.pass_at_k import pass_at_k, sizes_of_k
+from trainer.evaluation.pass_at_k import are_right, pass_at_k, sizes_of_k
 from trainer.monitoring.dumps import dump, records
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
@@ -32,8 +31,7 @@ MAIN_FIELDS = ("reward", "score", "acc")
 
 @dataclass
 class RolloutValidator:
-    """A validator that samples responses to the held-out prompts, and reports their scores under
-    verl's names."""
+    """A validator that samples the held-out prompts, and reports scores under verl's names."""
 
     config: TrainerConfig
     generator: Generator
@@ -54,11 +52,8 @@ class RolloutValidator:
         )
         if config.validation_data_dir:
             pairs = zip(records(batch, prompts, step=step), batch.scores, strict=True)
-            dump(
-                (record | {"reward": score} for record, score in pairs),
-                config.validation_data_dir,
-                step,
-            )
+            rewarded = (record | {"reward": score} for record, score in pairs)
+            dump(rewarded, config.validation_data_dir, step)
         # The rows are the same each time, so that they can be followed.
         if config.log_val_generations:
             chosen = np.random.default_rng(0).permutation(len(batch))[: config.log_val_generations]
@@ -69,9 +64,8 @@ class RolloutValidator:
         metrics |= mean_max_min("val-aux/num_turns", np.array([TURNS]))
         if batch.traces is not None:
             metrics |= trace_metrics(batch.traces, "val-aux/")
-        return metrics | {
-            f"val-aux/{name}": count for name, count in failure_metrics(kinds_of(batch)).items()
-        }
+        failures = failure_metrics(kinds_of(batch))
+        return metrics | {f"val-aux/{name}": count for name, count in failures.items()}
 
 
 @dataclass
@@ -115,8 +109,7 @@ def in_parts(prompts: PromptSet, size: int) -> list[dict[int, int]]:
 def validation_metrics(
     batch: Batch, sources: list[str], n: int, right: Array, lowest: dict[str, Metrics]
 ) -> Metrics:
-    """Take statistics over each prompt's `n` consecutive rows, and average them over a data
-    source's prompts.
+    """Take statistics over each prompt's `n` consecutive rows, and average them by data source.
 
     `right` says which rows count as right in pass@k. `lowest` keeps each source's lowest values
     from one validation to the next.
@@ -128,6 +121,7 @@ def validation_metrics(
     rows_by_source: dict[str, list[Array]] = defaultdict(list)
     for source, rows in zip(sources, np.arange(len(batch)).reshape(-1, n), strict=True):
         rows_by_source[source].append(rows)
+    headlines = {f"{statistic}@{n}" for statistic in ("mean", "best", "maj", "pass")}
     metrics = {}
     for source, listed in rows_by_source.items():
         rows = np.array(listed)  # [prompts, n]
@@ -140,15 +134,8 @@ def validation_metrics(
         for name, averages in statistics.items():
             is_core = name == core or (name == "reward" and has_failed[rows].all())
             for statistic, value in averages.items():
-                is_headline = statistic.partition("/")[0] in (
-                    f"mean@{n}",
-                    f"best@{n}",
-                    f"maj@{n}",
-                    f"pass@{n}",
-                )
-                metrics[
-                    f"val-{'core' if is_core and is_headline else 'aux'}/{source}/{name}/{statistic}"  # noqa: E501
-                ] = value
+                section = "core" if is_core and statistic.partition("/")[0] in headlines else "aux"
+                metrics[f"val-{section}/{source}/{name}/{statistic}"] = value
     return metrics
 
 

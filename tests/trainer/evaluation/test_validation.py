@@ -5,7 +5,7 @@ import pytest
 
 from config.schema import RewardConfig
 from rollout.batch import Batch, objects
-from trainer.evaluation.correctness import are_right
+from trainer.evaluation.pass_at_k import are_right
 from trainer.evaluation.validation import validation_metrics
 
 
