@@ -1,2 +1,1 @@
-"""The settings: their schema, how a command line becomes a `Config`, and the errors that users
-see."""
+"""The settings: their schema, how a command line becomes a `Config`, and users' errors."""

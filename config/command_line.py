@@ -1,5 +1,4 @@
-"""Parse a command line, and compose it with YAML files through Hydra into the keys that the user
-wrote."""
+"""Parse a command line, and compose it with YAML files into the keys that the user wrote."""
 
 import argparse
 import itertools
@@ -27,8 +26,7 @@ ROOT_CONFIG = "ppo_trainer"
 
 
 class Parser(argparse.ArgumentParser):
-    """An argument parser for Hydra's flags and overrides, to which a command may add its own
-    flags."""
+    """An argument parser for Hydra's flags and overrides, to which a command may add flags."""
 
     def __init__(self, prog: str, description: str, entry: str | None = "ppo") -> None:
         """`entry` is the trainer, "ppo" or "sft". If it is None, the user chooses with --entry."""
@@ -71,20 +69,14 @@ class Parser(argparse.ArgumentParser):
 
 
 def sweep(overrides: Sequence[str]) -> list[list[str]]:
-    """Return the overrides of each job of a multirun, one job per combination of the swept
-    values."""
-    choices = []
-    for override in _parse(overrides):
-        if override.is_discrete_sweep():
-            choices.append(
-                [
-                    f"{override.get_key_element()}={value}"
-                    for value in override.sweep_string_iterator()
-                ]
-            )
-        else:
-            choices.append([str(override.input_line)])
-    return [list(combination) for combination in itertools.product(*choices)]
+    """Return the overrides of each job of a multirun, one for each combination of values."""
+    choices = (
+        [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
+        if override.is_discrete_sweep()
+        else [str(override.input_line)]
+        for override in _parse(overrides)
+    )
+    return list(map(list, itertools.product(*choices)))
 
 
 def written_keys(
@@ -110,9 +102,8 @@ def written_keys(
             ]
             composed = compose(name, [*setup, *hydra_overrides], return_hydra_config=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, TypeError) as error:
-        cause = " ".join(str(error).split("\n\n")[0].split()) or first_line(
-            error.__cause__ or error
-        )
+        first_paragraph = " ".join(str(error).split("\n\n")[0].split())
+        cause = first_paragraph or first_line(error.__cause__ or error)
         raise UserError(f"Hydra cannot compose {name} with these overrides: {cause}") from None
     # This lets the user's values refer to ${hydra:...}.
     HydraConfig.instance().set_config(composed)
@@ -120,6 +111,7 @@ def written_keys(
     del tree["hydra"]
     written = dict(flattened(tree))
     for override in parsed:
+        # A key that is put in again moves to the end, and so gains precedence.
         for key in [key for key in written if is_under(key, override.key_or_group)]:
             value = written.pop(key)
             if not override.is_delete():
@@ -161,14 +153,15 @@ def _locate(folder: Path | None, name: str) -> tuple[Path, str]:
     if folder and not folder.expanduser().is_dir():
         raise UserError(f"--config-path: there is no folder {folder.absolute()}.")
     folders = [folder.expanduser().absolute(), PRESETS_FOLDER] if folder else [PRESETS_FOLDER]
-    if name.endswith(".yml"):
-        raise UserError(f"--config-name: Hydra reads only files that end in .yaml. Rename {name}.")
     file = name if name.endswith(".yaml") else f"{name}.yaml"
+    yml = f"{name.removesuffix('.yml')}.yml"
     for candidate in folders:
         if (candidate / file).is_file():
             return candidate, file
-        if (candidate / f"{name}.yml").is_file():
-            return _locate(folder, f"{name}.yml")
+        if name == yml or (candidate / yml).is_file():
+            raise UserError(
+                f"--config-name: Hydra reads only files that end in .yaml. Rename {yml}."
+            )
     names = [path.stem for candidate in folders for path in candidate.glob("*.yaml")]
     raise UserError(
         f"--config-name: there is no {file}.{suggestion(name, names)} Name its folder with "
@@ -177,8 +170,7 @@ def _locate(folder: Path | None, name: str) -> tuple[Path, str]:
 
 
 def _search_path(primary: Path) -> list[str]:
-    """Return the user's Hydra search path without the entries that point into verl, followed by the
-    presets."""
+    """Return the user's search path without its entries into verl, followed by the presets."""
     listed = OmegaConf.select(OmegaConf.load(primary), "hydra.searchpath", default=[])
     return [
         *(entry for entry in listed if "verl/trainer" not in entry.replace(".", "/")),

@@ -1,5 +1,4 @@
-"""The errors that users see as a message, without the driver's traceback, and helpers to word
-them."""
+"""The errors that users see as a message without a traceback, and helpers to word them."""
 
 import difflib
 import re
@@ -15,8 +14,7 @@ CONTROL_CHARACTER = re.compile(
 
 
 class UserError(Exception):
-    """A mistake in the user's input, with one or more problems, each a single line that gives cause
-    and fix."""
+    """A mistake in the user's input. Each problem is one line that gives its cause and fix."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
@@ -31,8 +29,7 @@ class RunError(RuntimeError):
 
 
 class StopError(RunError):
-    """A failure that ends the run while the workers are healthy, so that a checkpoint can be saved
-    first."""
+    """A failure that leaves the workers healthy, so that the run can save before it ends."""
 
 
 class DivergedError(RunError):
@@ -40,13 +37,11 @@ class DivergedError(RunError):
 
 
 class LostProcessError(RunError):
-    """A process that a worker depends on has died or frozen, which counts as the loss of that
-    worker."""
+    """A process that a worker depends on has died or frozen, so that worker counts as lost."""
 
 
 class TemporaryError(RunError):
-    """An interruption by a signal or a lost node, after which the run resumes if it is started
-    again."""
+    """An interruption by a signal or a lost node, after which starting again resumes the run."""
 
 
 def raise_problems(problems: Iterable[str]) -> None:
@@ -56,32 +51,27 @@ def raise_problems(problems: Iterable[str]) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """Return the first line of an error's message, or its type's name, to quote in a one-line
-    problem."""
+    """Return the first line of an error's message, or else the name of its type."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
 
 
 def suggestion(wrong: str, choices: Iterable[str]) -> str:
-    """Return " Did you mean X?" for the choice that is closest to `wrong`, or "" if none is
-    close."""
+    """Return " Did you mean X?" for the choice closest to `wrong`, or "" if none is close."""
     nearest = difflib.get_close_matches(wrong, list(choices), n=1, cutoff=0.6)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def printable(text: str) -> str:
-    """Hide secrets, and escape control characters, so that text from a model or a file cannot
-    control the terminal."""
+    """Hide secrets, and escape control characters, so that no text can control the terminal."""
     return CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], redacted(text))
 
 
 def one_line(text: str) -> str:
-    """Return `printable` text with its line breaks escaped, so that a name in it cannot pass for
-    another line."""
+    """Return `printable` text with its line breaks escaped, so that it stays on its line."""
     return printable(text).replace("\n", "\\n")
 
 
 def indented(text: str) -> str:
-    """Return `printable` text whose further lines are indented, so that none can pass for a message
-    of its own."""
+    """Return `printable` text with later lines indented, so that none passes for a message."""
     return printable(text).replace("\n", "\n  ")

@@ -17,8 +17,6 @@ class Finding:
 
 
 def findings_for(check: str, problems: Iterable[str], passed: str) -> list[Finding]:
-    """Return a failure for each problem or, if there are none, one passing finding with the text
-    `passed`."""
-    return [Finding(check, "fail", problem) for problem in problems] or [
-        Finding(check, "pass", passed)
-    ]
+    """Return a failure for each problem or, if there is none, a pass with the text `passed`."""
+    failures = [Finding(check, "fail", problem) for problem in problems]
+    return failures or [Finding(check, "pass", passed)]

@@ -1,5 +1,4 @@
-"""Match dotted keys against patterns, in which `{a,b}` lists alternatives and `*` stands for any
-text."""
+"""Match dotted keys against patterns, where `{a,b}` lists alternatives and `*` is any text."""
 
 import re
 from collections.abc import Iterable
@@ -13,11 +12,8 @@ def expand(pattern: str) -> tuple[str, ...]:
     if not (braces := re.search(r"\{([^{}]*)\}", pattern)):
         return (pattern,)
     before, after = pattern[: braces.start()], pattern[braces.end() :]
-    return tuple(
-        dict.fromkeys(
-            key for choice in braces[1].split(",") for key in expand(before + choice + after)
-        )
-    )
+    keys = (key for choice in braces[1].split(",") for key in expand(before + choice + after))
+    return tuple(dict.fromkeys(keys))
 
 
 def matches(key: str, patterns: Iterable[str]) -> bool:
@@ -29,3 +25,8 @@ def matches(key: str, patterns: Iterable[str]) -> bool:
 def is_under(key: str, section: str) -> bool:
     """Return whether `key` is `section` itself or a key inside it."""
     return key == section or key.startswith(f"{section}.")
+
+
+def renamed(key: str, names: Iterable[tuple[str, str]]) -> str:
+    """Return a key under the new name of the first of these pairs whose old name covers it."""
+    return next((new + key.removeprefix(old) for old, new in names if is_under(key, old)), key)

@@ -22,7 +22,7 @@ from config.compat.older_names import (
     translate_values,
 )
 from config.compat.sft_names import LORA_DEFAULTS, RL_ONLY, from_sft_name, sft_defaults, sft_name
-from config.compat.verl_keys import is_switch, listed_keys, refusals, why_it_cannot_matter
+from config.compat.verl_keys import listed_keys, refusals, why_it_cannot_matter
 from config.errors import UserError, first_line, raise_problems
 from config.key_patterns import is_under, matches
 from config.schema import ACTOR, MODE, MODEL, ROLLOUT, SETTINGS, Config
@@ -30,6 +30,7 @@ from config.show import without_secrets
 
 Check = Callable[[Config], Iterable[str]]
 DATASET_OPTIONS = "data.custom_cls.options"
+VARIABLE = re.compile(r"oc\.env\s*:[\s'\"\\]*(?:(\w+)|\$\{([\w.]+)\})")
 _TRANSLATED = [*TRANSLATED_KEYS, *ASYNC_KEYS]
 _MAPPINGS = [key for key, declared in SETTINGS.items() if declared.is_mapping]
 
@@ -37,8 +38,7 @@ _MAPPINGS = [key for key, declared in SETTINGS.items() if declared.is_mapping]
 def load_config(
     overrides: Sequence[str], folder: Path | None = None, name: str = ROOT_CONFIG
 ) -> Config:
-    """Return the RL config for Hydra overrides and the YAML file `name` in `folder`, or raise all
-    its problems."""
+    """Return the RL config for overrides and a YAML file, or raise all its problems."""
     config, problems = interpret(written_keys(overrides, folder, name))
     raise_problems([*problems, *conflicts(config)])
     return config
@@ -54,9 +54,8 @@ def load_jobs(options: argparse.Namespace, check: Check) -> list[Config]:
             "This is an EasyR1 command. Pass it to `python -m trainer.doctor`, which translates it."
         )
     jobs, problems = [], []
-    for number, overrides in enumerate(
-        sweep(options.overrides) if options.multirun else [options.overrides]
-    ):
+    launches = sweep(options.overrides) if options.multirun else [options.overrides]
+    for number, overrides in enumerate(launches):
         written = written_keys(overrides, options.config_path, options.config_name, number)
         config, job_problems = interpret(written, supervised=options.entry == "sft")
         jobs.append(config)
@@ -94,9 +93,8 @@ def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config
     problems = []
     for key in [key for key in given if supervised and key in SETTINGS and matches(key, RL_ONLY)]:
         problems.append(f"{given.pop(key)} is an RL setting, which SFT does not read. Remove it.")
-    tree = _interpolation_tree(
-        sft_defaults(written) if supervised else _rl_defaults(written), written, given, accepted
-    )
+    defaults = sft_defaults(written) if supervised else _rl_defaults(written)
+    tree = _interpolation_tree(defaults, written, given, accepted)
 
     def resolved(key: str) -> Any:
         try:
@@ -108,9 +106,13 @@ def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config
             problems.append(f"{given.get(key, key)} cannot be resolved: {first_line(error)}")
             return SETTINGS[key].default if key in SETTINGS else None
 
-    values: dict[str, Any] = {"supervised": supervised, "has_images": True, "given": given}
-    values["accepted"] = {given[key]: reason for key, reason in accepted.items()}
-    values["environment"] = _variables_read(written, tree)
+    values: dict[str, Any] = {
+        "supervised": supervised,
+        "has_images": True,
+        "given": given,
+        "accepted": {given[key]: reason for key, reason in accepted.items()},
+        "environment": _variables_read(written, tree),
+    }
     for key, declared in SETTINGS.items():
         try:
             values[key] = declared.validate(resolved(key), given.get(key, key))
@@ -121,19 +123,16 @@ def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config
             if key in given or not declared.follows:
                 problems += error.problems
     values |= {key: value for key, value in _mode_defaults(values).items() if key not in given}
-    problems += translate_values(
-        {key: resolved(key) for key in TRANSLATED_KEYS if key in given}, values, given
-    )
-    problems += translate_async(
-        {key: resolved(key) for key in ASYNC_KEYS if key in given}, values, given
-    )
+    older = {key: resolved(key) for key in TRANSLATED_KEYS if key in given}
+    problems += translate_values(older, values, given)
+    asynchronous = {key: resolved(key) for key in ASYNC_KEYS if key in given}
+    problems += translate_async(asynchronous, values, given)
     interpolated_keys = re.findall(r"\$\{([\w.]+)", str(list(written.values())))
     for key, spelling in given.items():
+        is_interpolated = any(is_under(spelling, name) for name in interpolated_keys)
         if key in accepted:
-            problems += refusals(key, spelling, resolved(key)) if is_switch(key) else []
-        elif not _is_setting(key) and not any(
-            is_under(spelling, name) for name in interpolated_keys
-        ):
+            problems += refusals(key, spelling, resolved)
+        elif not (is_interpolated or _is_setting(key)):
             problems.append(_unknown_key_problem(spelling, written[spelling], supervised))
     config = Config(values, base=None)
     without_secrets(config)  # From now on, messages hide the secrets that this finds.
@@ -141,22 +140,16 @@ def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config
 
 
 def _variables_read(written: dict[str, Any], tree: DictConfig) -> list[str]:
-    """Return the environment variables that the user's values name, directly or through another
-    key."""
-    found = re.findall(
-        r"oc\.env\s*:[\s'\"\\]*(?:(\w+)|\$\{([\w.]+)\})", str(list(written.values()))
-    )
-    return sorted(
-        {
-            name or str(OmegaConf.select(tree, key, throw_on_resolution_failure=False))
-            for name, key in found
-        }
-    )
+    """Return the variables that the user's values name, directly or through another key."""
+    names = {
+        name or str(OmegaConf.select(tree, key, throw_on_resolution_failure=False))
+        for name, key in VARIABLE.findall(str(list(written.values())))
+    }
+    return sorted(names)
 
 
 def _rl_defaults(written: dict[str, Any]) -> dict[str, Any]:
-    """Return the defaults that change because the user turned on SDPO, or wrote keys of verl's
-    older trainers."""
+    """Return the defaults that change with SDPO, or with the keys of verl's older trainers."""
     defaults = {}
     # SDPO uses no advantages, so it needs no critic.
     if written.get(f"{ACTOR}.policy_loss.loss_mode") == "sdpo":
@@ -167,21 +160,15 @@ def _rl_defaults(written: dict[str, Any]) -> dict[str, Any]:
 
 
 def _mode_defaults(values: dict[str, Any]) -> dict[str, Any]:
-    """Return the defaults that depend on the mode or on LoRA, which may come from an
-    interpolation."""
+    """Return the defaults that depend on the mode or on LoRA, once those are resolved."""
     defaults: dict[str, Any] = {}
-    if values["supervised"] and (
-        values[f"{MODEL}.lora_rank"] or values[f"{MODEL}.lora_adapter_path"]
-    ):
+    uses_lora = values[f"{MODEL}.lora_rank"] or values[f"{MODEL}.lora_adapter_path"]
+    if values["supervised"] and uses_lora:
         defaults |= LORA_DEFAULTS
     if values[MODE] == "separate_async":
         defaults[f"{ROLLOUT}.nnodes"] = 1
-    # In these cases the engine's weights are older than the trainer's, or rounded.
-    if (
-        values[MODE] != "sync"
-        or values[f"{ROLLOUT}.partial.enable"]
-        or values[f"{ROLLOUT}.quantization"]
-    ):
+    has_older_weights = values[MODE] != "sync" or values[f"{ROLLOUT}.partial.enable"]
+    if has_older_weights or values[f"{ROLLOUT}.quantization"]:
         defaults["algorithm.rollout_correction.rollout_is"] = "token"
     return defaults
 
@@ -202,11 +189,8 @@ def _canonical_key(spelling: str, written: dict[str, Any]) -> str:
     is_unknown_data_key = (
         key.startswith("data.") and not _is_setting(key) and not why_it_cannot_matter(key)
     )
-    if (
-        is_unknown_data_key
-        and written.get("data.custom_cls.path")
-        and not _nearest_key(key, cutoff=0.9)
-    ):
+    has_own_class = written.get("data.custom_cls.path")
+    if is_unknown_data_key and has_own_class and not _nearest_key(key, cutoff=0.9):
         return DATASET_OPTIONS + key.removeprefix("data")
     return key
 
@@ -217,8 +201,7 @@ def _interpolation_tree(
     given: dict[str, str],
     accepted: dict[str, str],
 ) -> DictConfig:
-    """Return all that an interpolation may refer to: the defaults, and the user's keys under both
-    their names."""
+    """Return what an interpolation may refer to: defaults, and the user's keys by both names."""
     flat = {
         key: f"${{{declared.follows}}}" if declared.follows else declared.default
         for key, declared in SETTINGS.items()
@@ -235,12 +218,9 @@ def _interpolation_tree(
             node = node.setdefault(section, {}) if isinstance(node, dict) else None
         # An accepted key inside a mapping, such as an argument that vLLM has dropped, must not be
         # passed on.
-        is_dropped = key in accepted and _is_setting(key)
-        if (
-            isinstance(node, dict)
-            and not is_dropped
-            and (key in SETTINGS or not isinstance(node.get(name), dict))
-        ):
+        if not isinstance(node, dict) or (key in accepted and _is_setting(key)):
+            continue
+        if key in SETTINGS or not isinstance(node.get(name), dict):
             node[name] = dict(value) if isinstance(value, dict) else value
     try:
         return OmegaConf.create(tree)
@@ -252,9 +232,8 @@ def _unknown_key_problem(key: str, value: Any, supervised: bool) -> str:
     if child := next((name for name in SETTINGS if name.startswith(f"{current_name(key)}.")), None):
         return f"{key} is a section, and cannot be {value!r}. Set a key inside it, such as {child}."
     nearest = _nearest_key(key, cutoff=0.6, supervised=supervised)
-    return f"Unknown key {key}. " + (
-        f"Did you mean {nearest}?" if nearest else "--help lists the keys."
-    )
+    hint = f"Did you mean {nearest}?" if nearest else "--help lists the keys."
+    return f"Unknown key {key}. {hint}"
 
 
 def _nearest_key(key: str, cutoff: float, supervised: bool = False) -> str | None:

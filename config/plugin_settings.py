@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from config.errors import UserError, raise_problems, suggestion
+from config.key_patterns import is_under
+from config.show import flattened
 
 Declared = TypeVar("Declared")
 
@@ -86,14 +88,15 @@ def activate(written: dict[str, Any], files: list[Path]) -> dict[str, Any]:
     Return them all.
     """
     groups = {name: group for name, group in GROUPS.items() if group.file in files}
-    problems = list(_unknown_keys(written, groups))
-    raise_problems(problems)
+    raise_problems(_unknown_keys(written, groups))
+    problems: list[str] = []
     for name, group in groups.items():
         group.values = {}
         for setting, rules in group.rules.items():
+            key = f"plugins.{name}.{setting}"
             try:
                 group.values[setting] = _value(
-                    f"plugins.{name}.{setting}", group.kinds[setting], rules, written.get(name, {})
+                    key, group.kinds[setting], rules, written.get(name, {})
                 )
             except UserError as error:
                 problems += error.problems
@@ -105,17 +108,10 @@ def _unknown_keys(written: dict[str, Any], groups: dict[str, _Group]) -> Iterato
     known = [
         f"plugins.{name}.{setting}" for name, group in groups.items() for setting in group.kinds
     ]
-    for name, values in written.items():
-        for key in (
-            [f"plugins.{name}.{setting}" for setting in values]
-            if isinstance(values, dict)
-            else [f"plugins.{name}"]
-        ):
-            if key not in known:
-                yield (
-                    "Unknown key "
-                    f"{key}.{suggestion(key, known) or ' No file in trainer.plugins registers it.'}"
-                )
+    for key, _ in flattened(written, "plugins."):
+        if not any(is_under(key, name) for name in known):
+            hint = suggestion(key, known) or " No file in trainer.plugins registers it."
+            yield f"Unknown key {key}.{hint}"
 
 
 def _value(key: str, kind: Any, rules: dict[str, Any], written: dict[str, Any]) -> Any:

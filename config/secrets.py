@@ -48,15 +48,13 @@ _remembered: set[str] = set()
 
 @lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
-    """Return whether a name such as `api_keys.judge`, `accessToken` or `X-Auth` suggests a
-    credential."""
+    """Return whether a name such as `api_keys.judge` or `X-Auth` suggests a credential."""
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*", name)]
     return any(map(SECRET_WORD.fullmatch, [*words, *map("".join, pairwise(words))]))
 
 
 def is_hub_name(value: str) -> bool:
-    """Return whether a value has the form owner/name, without the long run of letters and digits
-    that a key has."""
+    """Return whether a value is owner/name, without a key's long run of letters and digits."""
     looks_random = any(
         len(run) >= 32 or not run.isalpha() for run in re.findall(r"[A-Za-z\d]{12,}", value)
     )
@@ -64,8 +62,7 @@ def is_hub_name(value: str) -> bool:
 
 
 def remember(value: Any) -> None:
-    """Hide this value wherever it appears from now on, unless it could as well be an ordinary
-    word."""
+    """Hide this value wherever it appears from now on, unless it could be an ordinary word."""
     # A server quotes a key without its scheme.
     text = re.sub(r"^(Bearer|Basic|Token) ", "", str(value))
     if _is_distinctive(text):
@@ -78,22 +75,19 @@ def remembered() -> list[str]:
 
 
 def without_assigned_secrets(text: str) -> str:
-    """Return a value without the secrets that it names itself: `X-Api-Key: abc`, `password=abc` or
-    `--token abc`."""
+    """Return a value without the secrets that it names, as in `password=abc` or `--token abc`."""
     for secret in (*_in_urls(text), *WEB_TOKEN.findall(text)):
         remember(secret)
     for pattern in (ASSIGNMENT, OPTION):
-        for found in reversed(
-            [found for found in pattern.finditer(text) if is_secret_name(found[1])]
-        ):
+        secrets = [found for found in pattern.finditer(text) if is_secret_name(found[1])]
+        for found in reversed(secrets):  # From the end, so that the earlier places stay valid.
             remember(found[2])
             text = text[: found.start(2)] + HIDDEN + text[found.end(2) :]
     return text
 
 
 class KnownSecrets:
-    """The secrets that this process knows of now: those of its config and environment, and keys by
-    their format.
+    """The secrets of this process's config and variables as they are now, and keys by format.
 
     Unlike `redacted`, it leaves alone what only looks like a credential, so it suits text that may
     be trained on.
@@ -108,8 +102,7 @@ class KnownSecrets:
         return [value for value in self._values if value in text] + keys
 
     def hide(self, value: Any) -> Any:
-        """Return a text without the secrets, or nested lists and dicts without them in any of their
-        texts."""
+        """Return a text, or nested lists and dicts of texts, without the secrets."""
         if isinstance(value, dict):
             return {self.hide(name): self.hide(item) for name, item in value.items()}
         if isinstance(value, list | tuple):
@@ -124,8 +117,7 @@ class KnownSecrets:
 
 
 def redacted(text: str) -> str:
-    """Return a message without the known secrets, and without what looks like a credential in a URL
-    or header."""
+    """Return a message without known secrets, or what looks like one in a URL or header."""
     text = WEB_TOKEN.sub(HIDDEN, KnownSecrets().hide(text))
     text = URL_PARAMETER.sub(
         lambda found: found[1] + HIDDEN if is_secret_name(found[2]) else found[0], text
@@ -135,11 +127,10 @@ def redacted(text: str) -> str:
 
 
 def unresolved(value: Any, variables: list[str]) -> Any:
-    """Return a value with `${oc.env:NAME}` in place of what it has taken from these environment
-    variables."""
+    """Return a value with `${oc.env:NAME}` in place of what it has taken from these variables."""
     names = {os.environ[name]: name for name in variables if os.environ.get(name)}
-    if value is None or str(value) in names:
-        return value if value is None else f"${{oc.env:{names[str(value)]}}}"
+    if value is not None and str(value) in names:
+        return f"${{oc.env:{names[str(value)]}}}"
     if not isinstance(value, str) or not names:
         return value
     # A variable that `oc.decode` has read as a list or a mapping has several values in it.
@@ -157,16 +148,13 @@ def resolved(value: Any) -> Any:
     """Undo `unresolved` with the variables that are set now."""
     if isinstance(value, list):
         return list(map(resolved, value))
-    return (
-        PLACEHOLDER.sub(lambda found: os.environ.get(found[1], found[0]), value)
-        if isinstance(value, str)
-        else value
-    )
+    if not isinstance(value, str):
+        return value
+    return PLACEHOLDER.sub(lambda found: os.environ.get(found[1], found[0]), value)
 
 
 def secrets_in_variable(name: str, value: str) -> list[str]:
-    """Return an environment variable's value if its name suggests a credential, and the credentials
-    in it."""
+    """Return the credentials in a variable, or its whole value if its name suggests one."""
     candidates = [value] if is_secret_name(name) else []
     return list(filter(_is_distinctive, [*candidates, *_in_urls(value), *WEB_TOKEN.findall(value)]))
 
@@ -192,8 +180,7 @@ def _spellings(given: frozenset[str], environment: tuple[tuple[str, str], ...]) 
 
 
 def _is_distinctive(value: str) -> bool:
-    """Return whether a value is neither a path, nor a model's token such as <|end_of_solution|>,
-    nor a word."""
+    """Return whether a value is no path, no word and no token such as <|end_of_solution|>."""
     if value.startswith(("/", "~", "./")) or MARKUP.fullmatch(value):
         return False
     mixes_digits = bool(re.search(r"\d", value)) and not value.isdigit()

@@ -21,8 +21,7 @@ from config.secrets import (
 
 
 def without_secrets(config: Config) -> dict[str, Any]:
-    """Return the settings as nested dicts, without credentials and without text from the
-    environment."""
+    """Return the settings as nested dicts, without credentials and text from variables."""
     return hiding_secrets(all_settings(config), config.environment)
 
 
@@ -34,8 +33,7 @@ def all_settings(config: Config) -> dict[str, Any]:
 
 
 def hiding_secrets(tree: Any, variables: list[str], key: str = "") -> Any:
-    """Return nested settings with their secrets hidden, and with these environment variables
-    unresolved."""
+    """Return nested settings with their secrets hidden, and these variables unresolved."""
     if isinstance(tree, dict):
         return {
             name: hiding_secrets(value, variables, f"{key}.{name}".lstrip("."))

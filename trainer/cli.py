@@ -31,8 +31,7 @@ NO_CONTROL_CODES = {"RAY_COLOR_PREFIX": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"
 
 
 class _PlainTextHandler(logging.StreamHandler):
-    """A logging handler that writes to the current stderr, with control characters made
-    harmless."""
+    """A logging handler that writes to the current stderr, without control characters."""
 
     def format(self, record: logging.LogRecord) -> str:
         # A warning may quote what a model or a data file has written.
@@ -82,8 +81,7 @@ def run(entry: Callable[[list[str]], None], arguments: list[str] | None = None) 
 
 
 def _interrupt_once(*_: object) -> None:
-    """Handle the first Ctrl-C and ignore later ones, which would cut the clean-up short and leave
-    processes behind."""
+    """Handle the first Ctrl-C. Later ones would cut the clean-up short, and are ignored."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     raise KeyboardInterrupt
 

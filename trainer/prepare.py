@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from config.errors import UserError
-from tandem_internal.paths import temporary_path
 from trainer.cli import run
 from trainer.data import generated, published
 from trainer.data.gym_tasks import gym_rows
+from trainer.storage.atomic import replacing
 
 GYM, GYM_SIZE = "reasoning-gym", 10_000
 
@@ -48,11 +48,10 @@ def main(arguments: list[str]) -> None:
 
 
 def _write(table: pa.Table, file: Path) -> None:
-    partial = temporary_path(file)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        pq.write_table(table, partial)
-        partial.replace(file)
+        with replacing(file) as partial:
+            pq.write_table(table, partial)
     except OSError as error:
         raise UserError(
             f"--out: cannot write {file} ({error.strerror}). Choose another folder."

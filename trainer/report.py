@@ -26,9 +26,8 @@ def main(arguments: list[str]) -> None:
     )
     options = parser.parse_args(arguments)
     folders = list(dict.fromkeys(folder.expanduser().resolve() for folder in options.runs))
-    page = render_page(
-        list(map(History.of, dict.fromkeys(run for folder in folders for run in _runs_in(folder))))
-    )
+    runs = dict.fromkeys(run for folder in folders for run in _runs_in(folder))
+    page = render_page(list(map(History.of, runs)))
     out = (options.out or folders[0]).expanduser().absolute()
     if out.is_dir():
         out /= "report.html"
@@ -46,12 +45,9 @@ def main(arguments: list[str]) -> None:
 
 def _runs_in(folder: Path) -> list[Path]:
     """Return the runs of a sweep, which are its subfolders, or else the folder itself."""
-    jobs = (
-        []
-        if (folder / RECORD).exists()
-        else [record.parent for record in folder.glob(f"*/{RECORD}")]
-    )
-    return sorted(jobs, key=lambda job: job.name.zfill(9)) or [folder]
+    jobs = [record.parent for record in folder.glob(f"*/{RECORD}")]
+    is_sweep = jobs and not (folder / RECORD).exists()
+    return sorted(jobs, key=lambda job: job.name.zfill(9)) if is_sweep else [folder]
 
 
 if __name__ == "__main__":

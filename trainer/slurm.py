@@ -5,7 +5,6 @@ Run it under sbatch or salloc, with the overrides of a launch.
 
 import argparse
 import ipaddress
-import json
 import os
 import secrets
 import shutil
@@ -31,6 +30,7 @@ from tandem_internal.paths import short_temp_folder
 from trainer.checks.settings import setting_problems
 from trainer.cli import run
 from trainer.storage.run_folder import RECORD
+from trainer.storage.upgrade import read_record
 
 NODE = [sys.executable, "-u", "-m", "single_controller.ray.node"]
 SRUN = [
@@ -47,8 +47,7 @@ Process = subprocess.Popen[bytes]
 
 @dataclass(frozen=True)
 class Nodes:
-    """A local process that runs Ray on `count` nodes: the head itself, or the `srun` of all other
-    nodes."""
+    """A local process that runs Ray on `count` nodes: the head, or the `srun` of the others."""
 
     name: str
     count: int
@@ -56,8 +55,7 @@ class Nodes:
     output: Path
 
     def check(self) -> None:
-        """Raise if the process has ended: `RunError` if Ray never started, or else
-        `TemporaryError`."""
+        """Raise if the process has ended: `RunError` if Ray never started, or `TemporaryError`."""
         if self.process.poll() is None:
             return
         if self.output.read_bytes().count(b"Ray runtime started") < self.count:
@@ -86,16 +84,11 @@ def main(arguments: list[str]) -> None:
     if folder := _folder_of_array_task(options, config):
         config = config.with_values({"trainer.default_local_dir": folder})
         arguments = [*arguments, f"trainer.default_local_dir='{folder}'"]
-    arguments = [
-        *arguments,
-        *(f"{key}={value}" for key, value in _slurm_overrides(config, nodes).items()),
-    ]
+    overrides = _slurm_overrides(config, nodes)
+    arguments = [*arguments, *(f"{key}={value}" for key, value in overrides.items())]
     load_jobs(parser.parse_intermixed_args(arguments), setting_problems)
-    arguments = [
-        word
-        for word in arguments
-        if word not in ("--entry", options.entry, f"--entry={options.entry}")
-    ]
+    entry_words = ("--entry", options.entry, f"--entry={options.entry}")
+    arguments = [word for word in arguments if word not in entry_words]
     environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     with ExitStack() as cleanup:
         cluster = _start_cluster(nodes, environment, config, cleanup) if nodes > 1 else []
@@ -114,8 +107,7 @@ def _start_again_in_job(arguments: list[str], nodes: int) -> NoReturn:
 
 
 def _folder_of_array_task(options: argparse.Namespace, config: Config) -> str | None:
-    """Return a run folder for a task whose settings depend on its id, unless its folder does
-    already.
+    """Return a run folder for a task whose settings depend on its id, unless its folder does.
 
     Tasks with the same settings share a folder, so that each goes on where the one before it has
     stopped.
@@ -131,36 +123,28 @@ def _folder_of_array_task(options: argparse.Namespace, config: Config) -> str | 
 
 
 def _slurm_overrides(config: Config, nodes: int) -> dict[str, object]:
-    """Return the settings that the Slurm job dictates, and log each that replaces one of the
-    user's."""
+    """Return the settings that the Slurm job dictates, and log each that replaces the user's."""
     gpus = int(os.environ.get("SLURM_GPUS_ON_NODE") or 0) if config.trainer.device == "cuda" else 0
-    values: dict[str, object] = {"trainer.nnodes": nodes} | (
-        {"trainer.n_gpus_per_node": gpus} if gpus else {}
-    )
+    values: dict[str, object] = {"trainer.nnodes": nodes}
     if config.has_separate_engines:
-        values = _two_pools(config, nodes, gpus)
-    with suppress(OSError, ValueError, KeyError):
-        record = json.loads((config.trainer.run_folder / RECORD).read_bytes())
+        values = _divided(config, nodes, gpus)
+    elif gpus:
+        values["trainer.n_gpus_per_node"] = gpus
+    with suppress(OSError, ValueError, KeyError, UserError):
+        earlier_job = read_record("run", config.trainer.run_folder / RECORD)["slurm_job"]
         # A requeued job resumes the run that it began, whatever resume_mode it began with.
-        if (
-            int(os.environ["SLURM_RESTART_COUNT"])
-            and record["slurm_job"] == os.environ["SLURM_JOB_ID"]
-        ):
+        if int(os.environ["SLURM_RESTART_COUNT"]) and earlier_job == os.environ["SLURM_JOB_ID"]:
             values["trainer.resume_mode"] = "auto"
     for key, value in values.items():
         if key in config.given and config.value(key) != value:
             log.warning(
-                "note: %s=%s gives way to %s, as this Slurm job needs.",
-                key,
-                config.value(key),
-                value,
+                f"note: {key}={config.value(key)} gives way to {value}, as this Slurm job needs."
             )
     return values
 
 
-def _two_pools(config: Config, nodes: int, gpus: int) -> dict[str, object]:
-    """Divide the job between trainer and engines: within each node if their GPUs fit one, or else
-    by nodes."""
+def _divided(config: Config, nodes: int, gpus: int) -> dict[str, object]:
+    """Divide the job between trainer and engines: within each node if they fit, else by nodes."""
     trainer, rollout = config.trainer, config.rollout
     per_node = (trainer.n_gpus_per_node or gpus) + (rollout.n_gpus_per_node or gpus)
     shares_nodes = per_node <= gpus if gpus else nodes <= rollout.nnodes
@@ -172,12 +156,8 @@ def _two_pools(config: Config, nodes: int, gpus: int) -> dict[str, object]:
             f"{ROLLOUT}.nnodes={rollout.nnodes} leaves none to train on. Ask for more nodes, or "
             f"let trainer.n_gpus_per_node and {ROLLOUT}.n_gpus_per_node add up to {gpus}."
         )
-    whole_nodes = (
-        dict.fromkeys(("trainer.n_gpus_per_node", f"{ROLLOUT}.n_gpus_per_node"), gpus)
-        if gpus
-        else {}
-    )
-    return {"trainer.nnodes": nodes - rollout.nnodes, **whole_nodes}
+    per_node_keys = ("trainer.n_gpus_per_node", f"{ROLLOUT}.n_gpus_per_node") if gpus else ()
+    return {"trainer.nnodes": nodes - rollout.nnodes, **dict.fromkeys(per_node_keys, gpus)}
 
 
 def _start_cluster(
@@ -226,23 +206,18 @@ def _start_cluster(
 
 
 def _head_address() -> str:
-    """Return the address of GLOO_SOCKET_IFNAME, else that of the host's name, else the first that
-    is not loopback."""
+    """Return the address of GLOO_SOCKET_IFNAME, of the host's name, or any but loopback."""
     by_interface = {
         name: entry.address
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
         if entry.family == socket.AF_INET
     }
-    candidates = [by_interface.get(os.environ.get("GLOO_SOCKET_IFNAME", ""))]
+    preferred = by_interface.get(os.environ.get("GLOO_SOCKET_IFNAME", ""))
     with suppress(OSError):
-        candidates.append(candidates[0] or socket.gethostbyname(socket.gethostname()))
-    for address in (*candidates, *by_interface.values()):
-        if (
-            address
-            and address in by_interface.values()
-            and not ipaddress.ip_address(address).is_loopback
-        ):
+        preferred = preferred or socket.gethostbyname(socket.gethostname())
+    for address in sorted(by_interface.values(), key=lambda address: address != preferred):
+        if not ipaddress.ip_address(address).is_loopback:
             return address
     raise UserError("This node has no IPv4 address that the others could reach. Use one node.")
 
@@ -266,13 +241,11 @@ def _kill_process_tree(process: Process) -> None:
         process.terminate()  # It then kills its tasks.
         with suppress(subprocess.TimeoutExpired):
             process.wait(10)
-    with suppress(psutil.Error):
-        descendants = (
-            psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
-        )
-        for descendant in descendants:
-            with suppress(psutil.Error):
-                descendant.kill()
+    if process.poll() is None:  # Otherwise its id may be another's by now.
+        with suppress(psutil.Error):
+            for descendant in psutil.Process(process.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    descendant.kill()
     process.kill()
     process.wait()
 

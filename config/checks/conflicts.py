@@ -20,17 +20,15 @@ from config.schema.rejection import rejection_rules
 
 
 def conflicts(config: Config) -> Iterator[str]:
-    """Yield a problem for each required setting that is missing and each combination that cannot
-    work."""
+    """Yield each required setting that is missing, and each combination that cannot work."""
     trainer, replays = config.trainer, bool(config.trainer.replay_episodes)
     if replays and trainer.val_only:
         yield (
             "trainer.replay_episodes trains without an engine, and trainer.val_only needs one. Set "
             "one of them."
         )
-    if not (
-        config.data.train_files or replays or (trainer.val_only and not config.data.val_fraction)
-    ):
+    needs_no_training_rows = replays or (trainer.val_only and not config.data.val_fraction)
+    if not (config.data.train_files or needs_no_training_rows):
         yield (
             "data.train_files is not set. Name a training file, or build one with `python -m "
             "trainer.prepare`."
@@ -75,17 +73,16 @@ def conflicts(config: Config) -> Iterator[str]:
         )
     if config.data.val_fraction and config.data.val_files:
         yield "data.val_fraction and data.val_files both give validation rows. Set one of them."
-    if trainer.val_only and not (config.data.val_files or config.data.val_fraction):
+    validates = config.data.val_files or config.data.val_fraction
+    if trainer.val_only and not validates:
         yield "There is nothing to validate on. Set data.val_files or data.val_fraction."
     if (section := config.algorithm.filter_key) and config.rollout.n < 2:
         yield f"{section} compares a prompt's responses. Set {ROLLOUT}.n to 2 or more sequences."
     limits = config.reward.reward_kwargs
-    if (
-        limits.overlong_buffer_cfg.enable
-        and not 0 < limits.overlong_buffer_cfg.len <= limits.max_resp_len
-    ):
+    overlong = limits.overlong_buffer_cfg
+    if overlong.enable and not 0 < overlong.len <= limits.max_resp_len:
         yield (
-            f"overlong_buffer_cfg.len is {limits.overlong_buffer_cfg.len} tokens. It must be from "
+            f"overlong_buffer_cfg.len is {overlong.len} tokens. It must be from "
             f"1 to the {limits.max_resp_len} tokens of max_resp_len."
         )
     if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
@@ -93,9 +90,7 @@ def conflicts(config: Config) -> Iterator[str]:
             "trainer.resume_mode=resume_path needs trainer.resume_from_path, a folder named "
             "global_step_<N>."
         )
-    if trainer.best_metric and (
-        trainer.test_freq <= 0 or not (config.data.val_files or config.data.val_fraction)
-    ):
+    if trainer.best_metric and (trainer.test_freq <= 0 or not validates):
         yield (
             "trainer.best_metric needs validation. Set trainer.test_freq, and data.val_files or "
             "data.val_fraction."
@@ -113,8 +108,7 @@ def conflicts(config: Config) -> Iterator[str]:
 
 
 def layout_problems(config: Config, devices: int) -> Iterator[str]:
-    """Yield a problem for each parallel size that the user set and that does not divide the number
-    of devices."""
+    """Yield each parallel size that the user set and that does not divide the devices."""
     keys = [] if config.has_separate_engines else [f"{ROLLOUT}.tensor_model_parallel_size"]
     for section in FSDP_SECTIONS:
         keys += [f"{section}.{ULYSSES}", f"{section}.fsdp_size"]
@@ -157,6 +151,7 @@ def _expert_conflicts(config: Config) -> Iterator[str]:
 
 def _mode_conflicts(config: Config) -> Iterator[str]:
     rollout, size = config.rollout, config.rollout.tensor_model_parallel_size
+    per_node = rollout.n_gpus_per_node or 1
     if config.trainer.v1.trainer_mode != "separate_async":
         if rollout.nnodes:
             key = config.given[f"{ROLLOUT}.nnodes"]
@@ -179,9 +174,7 @@ def _mode_conflicts(config: Config) -> Iterator[str]:
             f"{MODE}=separate_async divides the GPUs, so the trainer cannot take all that it "
             f"finds. Set trainer.n_gpus_per_node and {ROLLOUT}.n_gpus_per_node."
         )
-    elif rollout.devices % size or max(size, per_node := rollout.n_gpus_per_node or 1) % min(
-        size, per_node
-    ):
+    elif rollout.devices % size or (per_node % size and size % per_node):
         yield (
             f"{ROLLOUT}.tensor_model_parallel_size={size} does not divide the {rollout.devices} "
             f"device(s) of {ROLLOUT}.n_gpus_per_node x {ROLLOUT}.nnodes into replicas within a "
@@ -206,10 +199,8 @@ def _local_conflicts(config: Config) -> Iterator[str]:
 def _weight_conflicts(config: Config) -> Iterator[str]:
     """Check the weights of data sets and of rewards, and what excludes them."""
     data, reward = config.data, config.reward
-    for key, listed in (
-        ("data.train_weights", "data.train_files"),
-        ("reward.weights", "reward.functions"),
-    ):
+    weighted = {"data.train_weights": "data.train_files", "reward.weights": "reward.functions"}
+    for key, listed in weighted.items():
         weights, count = config.value(key), len(config.value(listed))
         if weights and len(weights) != count:
             yield (

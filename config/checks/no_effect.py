@@ -1,6 +1,7 @@
 """Find the settings that the user set and that have no effect because of another setting."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from config.checks import distillation
 from config.compat.older_names import GLOBAL_MICRO_BATCH_KEYS
@@ -18,11 +19,24 @@ from config.schema import (
 )
 from config.schema.fields import settings_of
 
+AGENT = f"{ROLLOUT}.agent"
 CORRECTION = "algorithm.rollout_correction"
 OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
 Rule = tuple[str, bool, str]
-"""A rule holds a key pattern, whether those keys have an effect, and the change that would give
-them one."""
+"""A key pattern, whether those keys have an effect, and the change that would give them one."""
+ONLY_SEPARATE = f"{{async_training.*,rollout.*,{ROLLOUT}.{{n_gpus_per_node,checkpoint_engine.*}}}}"
+ONLY_SYNC = f"{{data.gen_batch_size,{ROLLOUT}.{{partial.*,dynamic_dispatch}}}}"
+ONLY_VALIDATION = (
+    f"{{{ROLLOUT}.val_kwargs.*,data.val_max_samples,"
+    "trainer.{test_freq,log_val_generations,validation_data_dir}}"
+)
+ONLY_RAY = (
+    "{ray_kwargs.*,trainer.{ray_wait_register_center_timeout,load_timeout_s,stall_timeout_s}}"
+)
+ONLY_VLLM = f"{ROLLOUT}.{{enforce_eager,enable_chunked_prefill,engine_kwargs.*}}"
+ONLY_GPU = (
+    f"{{{ROLLOUT}.{{gpu_memory_utilization,enforce_eager,enable_chunked_prefill}},*_offload}}"
+)
 
 
 def without_effect(
@@ -44,223 +58,178 @@ def without_effect(
         *_mode_rules(config),
         *_model_rules(config, needs_reference),
         *distillation.effect_rules(config),
-        *_rules(config, needs_reference),
+        *_loss_rules(config, needs_reference),
+        *_update_rules(config),
+        *_data_rules(config),
+        *_run_rules(config),
     ]
     for pattern, has_effect, switch in rules:
-        if has_effect:
-            continue
-        keys = [remaining.pop(key) for key in list(remaining) if matches(key, [pattern])]
-        if keys:
-            yield (
-                f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect without "
-                f"{switch}."
-            )
+        keys = [key for key in remaining if not has_effect and matches(key, [pattern])]
+        if names := ", ".join(map(remaining.pop, keys)):
+            yield f"{names} {'has' if len(keys) == 1 else 'have'} no effect without {switch}."
 
 
-def _mode_rules(config: Config) -> Iterator[Rule]:
+def _needs(config: Config, pattern: str, switch: str) -> Rule:
+    """Return the rule for keys that need a switch: `key=value`, or a key that must be set."""
+    key, _, wanted = switch.partition("=")
+    value = config.value(key)
+    return pattern, str(value).lower() == wanted if wanted else bool(value), switch
+
+
+def _mode_rules(config: Config) -> list[Rule]:
+    needs = partial(_needs, config)
     mode = config.trainer.v1.trainer_mode
-    separate = f"{{async_training.*,rollout.*,{ROLLOUT}.{{n_gpus_per_node,checkpoint_engine.*}}}}"
-    yield separate, mode == "separate_async", f"{MODE}=separate_async"
-    for name in ("colocate_async", "separate_async"):
-        yield f"trainer.v1.{name}.*", mode == name, f"{MODE}={name}"
-    yield "trainer.v1.sampler.*", config.is_async, f"{MODE}=colocate_async or separate_async"
-    yield (
-        f"{{data.gen_batch_size,{ROLLOUT}.{{partial.*,dynamic_dispatch}}}}",
-        not config.is_async,
-        f"{MODE}=sync",
-    )
-    yield (
-        "data.gen_batch_size",
-        not config.rollout.partial.enable,
-        f"{ROLLOUT}.partial.enable=false",
-    )
-    yield (
-        f"{ROLLOUT}.free_cache_engine",
-        mode != "separate_async",
-        "engines that share the trainer's devices",
-    )
+    return [
+        needs(ONLY_SEPARATE, f"{MODE}=separate_async"),
+        needs("trainer.v1.colocate_async.*", f"{MODE}=colocate_async"),
+        needs("trainer.v1.separate_async.*", f"{MODE}=separate_async"),
+        ("trainer.v1.sampler.*", mode != "sync", f"{MODE}=colocate_async or separate_async"),
+        needs(ONLY_SYNC, f"{MODE}=sync"),
+        needs("data.gen_batch_size", f"{ROLLOUT}.partial.enable=false"),
+        (
+            f"{ROLLOUT}.free_cache_engine",
+            mode != "separate_async",
+            "engines that share the trainer's devices",
+        ),
+    ]
 
 
-def _model_rules(config: Config, needs_reference: bool) -> Iterator[Rule]:
-    for name, _ in settings_of(SftDataConfig):
+def _model_rules(config: Config, needs_reference: bool) -> list[Rule]:
+    needs = partial(_needs, config)
+    rollout = config.rollout
+    reads_sft_keys = config.supervised or bool(config.data.custom_cls.path)
+    ref_is_actor = needs_reference and config.model.uses_lora
+    return [
+        *(
+            (f"data.{name}", reads_sft_keys, "`python -m trainer.main_sft`")
+            for name, _ in settings_of(SftDataConfig)
+        ),
+        *_lora_rules(config, MODEL),
+        *_lora_rules(config, "critic.model"),
+        (f"{REF}.fsdp_config.*", not ref_is_actor, "full fine-tuning"),
+        needs(f"{REWARD_MODEL}.*", f"{REWARD_MODEL}.enable=true"),
+        (f"{ROLLOUT}.multi_turn.*", rollout.has_agents, f"{ROLLOUT}.multi_turn.enable=true"),
+        needs(f"{ROLLOUT}.partial.*", f"{ROLLOUT}.partial.enable=true"),
+        needs(f"{AGENT}.name", f"{AGENT}.path"),
+        (f"{AGENT}.{{max_*,host}}", rollout.agent.is_custom, f"{AGENT}.command or .path"),
+        (f"{AGENT}.{{images,keep_thinking}}", rollout.has_agents, "an agent or tools"),
+        needs("reward.code_execution.*", "reward.code_execution.enable=true"),
+    ]
+
+
+def _lora_rules(config: Config, section: str) -> Iterator[Rule]:
+    model = config.value(section)
+    rank = f"{section}.lora_rank"
+    details = f"{section}.{{lora_alpha,target_modules,target_parameters,exclude_modules}}"
+    yield details, model.uses_lora, f"{config.given.get(rank, rank)} above 0"
+    for keys in (details, rank):
         yield (
-            f"data.{name}",
-            config.supervised or bool(config.data.custom_cls.path),
-            "`python -m trainer.main_sft`",
+            keys,
+            not model.lora_adapter_path,
+            "removing lora_adapter_path: the adapter has its own",
         )
-    for section, model in ((MODEL, config.model), ("critic.model", config.critic.model)):
-        lora_keys = f"{section}.{{lora_alpha,target_modules,target_parameters,exclude_modules}}"
-        yield (
-            lora_keys,
-            model.uses_lora,
-            f"{config.given.get(f'{section}.lora_rank', f'{section}.lora_rank')} above 0",
-        )
-        for keys in (lora_keys, f"{section}.lora_rank"):
-            yield (
-                keys,
-                not model.lora_adapter_path,
-                "removing lora_adapter_path: the adapter has its own",
-            )
-    yield (
-        f"{REF}.fsdp_config.*",
-        not (needs_reference and config.model.uses_lora),
-        "full fine-tuning",
-    )
-    yield f"{REWARD_MODEL}.*", config.reward.reward_model.enable, f"{REWARD_MODEL}.enable=true"
-    yield f"{ROLLOUT}.multi_turn.*", config.rollout.has_agents, f"{ROLLOUT}.multi_turn.enable=true"
-    yield f"{ROLLOUT}.partial.*", config.rollout.partial.enable, f"{ROLLOUT}.partial.enable=true"
-    yield f"{ROLLOUT}.agent.name", bool(config.rollout.agent.path), f"{ROLLOUT}.agent.path"
-    yield (
-        f"{ROLLOUT}.agent.{{max_*,host}}",
-        config.rollout.agent.is_custom,
-        f"{ROLLOUT}.agent.command or .path",
-    )
-    yield (
-        f"{ROLLOUT}.agent.{{images,keep_thinking}}",
-        config.rollout.has_agents,
-        "an agent or tools",
-    )
-    yield (
-        "reward.code_execution.*",
-        config.reward.code_execution.enable,
-        "reward.code_execution.enable=true",
-    )
 
 
-def _rules(config: Config, needs_reference: bool) -> Iterator[Rule]:
-    actor = config.actor
-    algorithm = config.algorithm
+def _loss_rules(config: Config, needs_reference: bool) -> list[Rule]:
+    needs = partial(_needs, config)
     correction = config.correction
-    reward = config.reward
-    yield (
-        "algorithm.{kl_ctrl.*,kl_penalty}",
-        algorithm.use_kl_in_reward,
-        "algorithm.use_kl_in_reward=true",
-    )
-    is_adaptive = algorithm.kl_ctrl.type == "adaptive"
-    yield "algorithm.kl_ctrl.{target_kl,horizon}", is_adaptive, "algorithm.kl_ctrl.type=adaptive"
-    yield f"{ACTOR}.{{kl_loss_coef,kl_loss_type}}", actor.use_kl_loss, f"{ACTOR}.use_kl_loss=true"
     uses_ref_section = needs_reference or bool(config.distillation)
-    yield (
-        f"{REF}.*",
-        uses_ref_section,
-        f"{ACTOR}.use_kl_loss=true or algorithm.use_kl_in_reward=true",
-    )
     both_bounds = {f"{ACTOR}.clip_ratio_low", f"{ACTOR}.clip_ratio_high"} <= config.given.keys()
-    yield f"{ACTOR}.clip_ratio", not both_bounds, "removing clip_ratio_low or clip_ratio_high"
-    for role, update in ((ACTOR, actor), ("critic", config.critic)):
-        optim, normed = f"{role}.optim", update.loss_agg_mode == "seq-mean-token-sum-norm"
-        yield (
-            f"{optim}.min_lr_ratio",
-            update.optim.lr_scheduler_type == "cosine",
-            f"{optim}.lr_scheduler_type=cosine",
-        )
-        yield (
-            f"{optim}.lr_warmup_steps_ratio",
-            update.optim.lr_warmup_steps < 0,
-            f"{optim}.lr_warmup_steps=-1",
-        )
-        yield f"{role}.loss_scale_factor", normed, f"{role}.loss_agg_mode=seq-mean-token-sum-norm"
-    for cap, switch in GLOBAL_MICRO_BATCH_KEYS.items():
-        yield f"{cap}{{,_per_gpu}}", not config.value(switch), f"{switch}=false"
-        yield cap, f"{cap}_per_gpu" not in config.given, f"removing {cap}_per_gpu"
-    filtered, has_budget = bool(algorithm.filter_key), algorithm.rollout_budget.enable
-    yield "algorithm.rollout_budget.*", has_budget, "algorithm.rollout_budget.enable=true"
-    yield "data.gen_batch_size", not has_budget, "algorithm.rollout_budget.enable=false"
-    yield (
-        "{data.gen_batch_size,algorithm.filter_groups.m*}",
-        filtered,
-        "algorithm.filter_groups.enable=true",
-    )
-    yield f"{CORRECTION}.loss_type", correction.bypass_mode, f"{CORRECTION}.bypass_mode=true"
-    yield (
-        f"{ACTOR}.policy_loss.loss_mode",
-        not correction.bypass_mode,
-        f"{CORRECTION}.bypass_mode=false",
-    )
     weights_apply = not correction.bypass_mode or correction.loss_type == "reinforce"
-    yield (
-        f"{CORRECTION}.rollout_is*",
-        weights_apply,
-        f"{CORRECTION}.loss_type=reinforce (the ratio is the weight)",
-    )
-    yield f"{CORRECTION}.rollout_is_*", bool(correction.rollout_is), f"{CORRECTION}.rollout_is"
-    if correction.rollout_rs_threshold:
-        yield (
-            f"{CORRECTION}.rollout_rs_threshold",
-            bool(correction.rollout_rs),
-            f"{CORRECTION}.rollout_rs",
-        )
-    yield (
-        "reward.reward_kwargs.*",
-        reward.reward_manager.name == "dapo",
-        "reward.reward_manager.name=dapo",
-    )
-    penalised = reward.reward_kwargs.overlong_buffer_cfg.enable
-    yield (
-        f"{{{OVERLONG}.{{len,penalty_factor,log}},*.max_resp_len}}",
-        penalised,
-        f"{OVERLONG}.enable=true",
-    )
-    custom = bool(reward.custom_reward_function.path)
-    yield (
-        "reward.custom_reward_function.{name,reward_kwargs*}",
-        custom,
-        "custom_reward_function.path",
-    )
-    yield "data.sampler.class_name", bool(config.data.sampler.class_path), "data.sampler.class_path"
-    yield (
-        "data.custom_cls.{name,options*}",
-        bool(config.data.custom_cls.path),
-        "data.custom_cls.path",
-    )
-    if config.data.truncation != "error":
-        yield (
-            "data.truncation",
-            not config.data.filter_overlong_prompts,
-            "data.filter_overlong_prompts=false",
-        )
-    yield (
-        "data.apply_chat_template_kwargs*",
-        config.data.apply_chat_template is not False,
-        "data.apply_chat_template",
-    )
-    validation = f"{{{ROLLOUT}.val_kwargs.*,trainer.{{test_freq,log_val_generations,validation_data_dir}},data.val_max_samples}}"  # noqa: E501
-    yield (
-        validation,
-        bool(config.data.val_files or config.data.val_fraction),
-        "data.val_files or data.val_fraction",
-    )
-    sampled = config.rollout.val_kwargs.temperature > 0
-    yield (
-        f"{ROLLOUT}.val_kwargs.{{top_p,top_k}}",
-        sampled,
-        f"{ROLLOUT}.val_kwargs.temperature above 0",
-    )
-    yield (
-        f"{{global_profiler,{ACTOR}.profiler}}.*",
-        bool(config.global_profiler.steps),
-        "trainer.profile_steps",
-    )
+    is_threshold_unused = correction.rollout_rs_threshold and not correction.rollout_rs
+    return [
+        needs("algorithm.{kl_ctrl.*,kl_penalty}", "algorithm.use_kl_in_reward=true"),
+        needs("algorithm.kl_ctrl.{target_kl,horizon}", "algorithm.kl_ctrl.type=adaptive"),
+        needs(f"{ACTOR}.{{kl_loss_coef,kl_loss_type}}", f"{ACTOR}.use_kl_loss=true"),
+        (
+            f"{REF}.*",
+            uses_ref_section,
+            f"{ACTOR}.use_kl_loss=true or algorithm.use_kl_in_reward=true",
+        ),
+        (f"{ACTOR}.clip_ratio", not both_bounds, "removing clip_ratio_low or clip_ratio_high"),
+        needs(f"{CORRECTION}.loss_type", f"{CORRECTION}.bypass_mode=true"),
+        needs(f"{ACTOR}.policy_loss.loss_mode", f"{CORRECTION}.bypass_mode=false"),
+        (
+            f"{CORRECTION}.rollout_is*",
+            weights_apply,
+            f"{CORRECTION}.loss_type=reinforce (the ratio is the weight)",
+        ),
+        needs(f"{CORRECTION}.rollout_is_*", f"{CORRECTION}.rollout_is"),
+        (f"{CORRECTION}.rollout_rs_threshold", not is_threshold_unused, f"{CORRECTION}.rollout_rs"),
+    ]
+
+
+def _update_rules(config: Config) -> Iterator[Rule]:
+    needs = partial(_needs, config)
+    for role in (ACTOR, "critic"):
+        optim = f"{role}.optim"
+        has_no_steps = config.value(optim).lr_warmup_steps < 0
+        yield needs(f"{optim}.min_lr_ratio", f"{optim}.lr_scheduler_type=cosine")
+        yield f"{optim}.lr_warmup_steps_ratio", has_no_steps, f"{optim}.lr_warmup_steps=-1"
+        yield needs(f"{role}.loss_scale_factor", f"{role}.loss_agg_mode=seq-mean-token-sum-norm")
+    for cap, switch in GLOBAL_MICRO_BATCH_KEYS.items():
+        yield needs(f"{cap}{{,_per_gpu}}", f"{switch}=false")
+        yield cap, f"{cap}_per_gpu" not in config.given, f"removing {cap}_per_gpu"
+
+
+def _data_rules(config: Config) -> list[Rule]:
+    """Return the rules for prompts and their rewards."""
+    needs = partial(_needs, config)
+    data = config.data
+    is_filtered = bool(config.algorithm.filter_key)
+    has_function = bool(config.reward.custom_reward_function.path)
+    has_nothing_to_cut = data.truncation != "error" and data.filter_overlong_prompts
+    may_apply_template = data.apply_chat_template is not False
+    return [
+        needs("algorithm.rollout_budget.*", "algorithm.rollout_budget.enable=true"),
+        needs("data.gen_batch_size", "algorithm.rollout_budget.enable=false"),
+        (
+            "{data.gen_batch_size,algorithm.filter_groups.m*}",
+            is_filtered,
+            "algorithm.filter_groups.enable=true",
+        ),
+        needs("reward.reward_kwargs.*", "reward.reward_manager.name=dapo"),
+        needs(
+            f"{{{OVERLONG}.{{len,penalty_factor,log}},*.max_resp_len}}", f"{OVERLONG}.enable=true"
+        ),
+        (
+            "reward.custom_reward_function.{name,reward_kwargs*}",
+            has_function,
+            "custom_reward_function.path",
+        ),
+        needs("data.sampler.class_name", "data.sampler.class_path"),
+        needs("data.custom_cls.{name,options*}", "data.custom_cls.path"),
+        ("data.truncation", not has_nothing_to_cut, "data.filter_overlong_prompts=false"),
+        ("data.apply_chat_template_kwargs*", may_apply_template, "data.apply_chat_template"),
+    ]
+
+
+def _run_rules(config: Config) -> list[Rule]:
+    needs = partial(_needs, config)
     trainer = config.trainer
+    validates = bool(config.data.val_files or config.data.val_fraction)
+    is_sampled = config.rollout.val_kwargs.temperature > 0
+    is_profiled = bool(config.global_profiler.steps)
     # A replay reuses its run's overrides.
     saves = trainer.keeps_checkpoints or bool(trainer.replay_episodes)
-    yield "{trainer.max_*_ckpt_to_keep,*.save_contents}", saves, "trainer.save_freq above 0 or null"
-    yield "trainer.save_interval_s", trainer.save_freq is None, "trainer.save_freq=null"
-    yield "trainer.best_metric_mode", bool(trainer.best_metric), "trainer.best_metric"
-    if trainer.resume_from_path:
-        yield (
-            "trainer.resume_from_path",
-            trainer.resume_mode != "disable",
-            "trainer.resume_mode=resume_path",
-        )
-    only_ray = (
-        "{ray_kwargs.*,trainer.{ray_wait_register_center_timeout,load_timeout_s,stall_timeout_s}}"
-    )
-    yield only_ray, trainer.launcher == "ray", "trainer.launcher=ray"
-    only_vllm = "enforce_eager,enable_chunked_prefill,engine_kwargs.*"
-    yield f"{ROLLOUT}.{{{only_vllm}}}", config.rollout.name != "hf", f"{ROLLOUT}.name=vllm"
-    only_gpu = (
-        f"{{{ROLLOUT}.{{gpu_memory_utilization,enforce_eager,enable_chunked_prefill}},*_offload}}"
-    )
-    yield only_gpu, config.trainer.device == "cuda", "trainer.device=cuda"
+    is_path_ignored = trainer.resume_from_path and trainer.resume_mode == "disable"
+    return [
+        (ONLY_VALIDATION, validates, "data.val_files or data.val_fraction"),
+        (
+            f"{ROLLOUT}.val_kwargs.{{top_p,top_k}}",
+            is_sampled,
+            f"{ROLLOUT}.val_kwargs.temperature above 0",
+        ),
+        (f"{{global_profiler,{ACTOR}.profiler}}.*", is_profiled, "trainer.profile_steps"),
+        (
+            "{trainer.max_*_ckpt_to_keep,*.save_contents}",
+            saves,
+            "trainer.save_freq above 0 or null",
+        ),
+        ("trainer.save_interval_s", trainer.save_freq is None, "trainer.save_freq=null"),
+        needs("trainer.best_metric_mode", "trainer.best_metric"),
+        ("trainer.resume_from_path", not is_path_ignored, "trainer.resume_mode=resume_path"),
+        needs(ONLY_RAY, "trainer.launcher=ray"),
+        (ONLY_VLLM, config.rollout.name != "hf", f"{ROLLOUT}.name=vllm"),
+        needs(ONLY_GPU, "trainer.device=cuda"),
+    ]

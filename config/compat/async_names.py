@@ -1,5 +1,4 @@
-"""Translate the keys with which verl sizes an asynchronous step, and those of its fully
-asynchronous trainer."""
+"""Translate the keys of verl's asynchronous steps, and of its fully asynchronous trainer."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -26,8 +25,7 @@ def is_fully_async(keys: Iterable[str]) -> bool:
 def translate_async(
     written: dict[str, Any], values: dict[str, Any], given: dict[str, str]
 ) -> Iterator[str]:
-    """Convert the values of `ASYNC_KEYS` in `written` and put them into `values`, yielding any
-    problems."""
+    """Convert the values of `ASYNC_KEYS` into `values`, and yield any problems."""
     shares_devices = str(written.pop(HYBRID_ENGINE, True)).lower() not in ("false", "0")
     if values[MODE] != "separate_async":
         if not shares_devices:
@@ -42,7 +40,7 @@ def translate_async(
     for key, value in written.items():
         kind, least = (float | None, 0) if key == STALENESS else (int | None, 1)
         try:
-            numbers[key] = convert(value, kind, least, None, None)
+            numbers[key] = convert(value, kind, least)
         except ValueError as expected:
             yield f"{given[key]} must be {expected}, not {value!r}."
     if is_fully_async(given):
@@ -77,8 +75,7 @@ def _size_step(
 
 
 def _size_mini_batch(mini_batches: int, values: dict[str, Any]) -> Iterator[str]:
-    """Weights are sent once a step, so the mini-batches between two transfers are those of a
-    step."""
+    """Make a step of the mini-batches between two transfers, as weights are sent once a step."""
     prompts = values[MINI_BATCH] or values[BATCH] // mini_batches
     if prompts * mini_batches != values[BATCH]:
         yield (

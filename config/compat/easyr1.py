@@ -25,15 +25,9 @@ def _same(easyr1_section: str, section: str, names: str) -> dict[str, str]:
 
 
 NAMES = {
-    **_same(
-        "data",
-        "data",
-        "train_files val_files prompt_key answer_key image_key video_key image_dir format_prompt",
-    ),
-    **_same(
-        "data", "data", "max_prompt_length max_response_length shuffle seed min_pixels max_pixels"
-    ),
-    **_same("data", "data", "filter_overlong_prompts"),
+    **_same("data", "data", "train_files val_files prompt_key answer_key image_key video_key"),
+    **_same("data", "data", "image_dir format_prompt max_prompt_length max_response_length"),
+    **_same("data", "data", "shuffle seed min_pixels max_pixels filter_overlong_prompts"),
     "data.rollout_batch_size": "data.train_batch_size",
     "data.mini_rollout_batch_size": "data.gen_batch_size",
     "data.override_chat_template": f"{MODEL}.custom_chat_template",
@@ -44,7 +38,9 @@ NAMES = {
     **_same("worker.actor", ACTOR, "ppo_epochs clip_ratio_low clip_ratio_high"),
     "worker.actor.global_batch_size": f"{ACTOR}.ppo_mini_batch_size",
     "worker.actor.micro_batch_size_per_device_for_update": f"{ACTOR}.ppo_micro_batch_size_per_gpu",
-    "worker.actor.micro_batch_size_per_device_for_experience": f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu",  # noqa: E501
+    "worker.actor.micro_batch_size_per_device_for_experience": (
+        f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu"
+    ),
     "worker.actor.max_grad_norm": f"{ACTOR}.grad_clip",
     "worker.actor.dynamic_batching": f"{ACTOR}.use_dynamic_bsz",
     "worker.actor.ulysses_size": f"{ACTOR}.ulysses_sequence_parallel_size",
@@ -179,10 +175,7 @@ def _translate(easyr1: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         yield "custom_reward_function.path", file
         yield "custom_reward_function.name", name or "main"
     for key in [key for key in easyr1 if key.startswith(REWARD_KWARGS)]:
-        yield (
-            f"custom_reward_function.reward_kwargs.{key.removeprefix(REWARD_KWARGS)}",
-            easyr1.pop(key),
-        )
+        yield key.replace(REWARD_KWARGS, "custom_reward_function.reward_kwargs."), easyr1.pop(key)
     if easyr1.pop("trainer.find_last_checkpoint", True) is False:
         yield "trainer.resume_mode", "disable"
 

@@ -15,12 +15,7 @@ QAT = f"{{{ACTOR},{ROLLOUT},{FSDP}}}.qat"
 
 
 def _is_set(value: Any) -> bool:
-    return value not in (None, False, 0, "", []) and str(value).lower() not in (
-        "false",
-        "none",
-        "null",
-        "0",
-    )
+    return bool(value) and str(value).lower() not in ("false", "none", "null", "0")
 
 
 def _other_than(*allowed: Any) -> Callable[[Any], bool]:

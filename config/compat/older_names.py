@@ -1,11 +1,10 @@
-"""Translate the key names, defaults and metric names of older verl releases and of its 2025
-forks."""
+"""Translate the keys, defaults and metric names of older verl releases and its 2025 forks."""
 
 from collections.abc import Iterator
 from types import NoneType
 from typing import Any, get_args
 
-from config.key_patterns import is_under, matches
+from config.key_patterns import matches, renamed
 from config.schema import (
     ACTOR,
     COMPILE,
@@ -120,10 +119,7 @@ TRANSLATED_KEYS = [*GLOBAL_MICRO_BATCH_KEYS, TOKEN_LEVEL_LOSS, REMOVE_PREVIOUS_C
 
 def current_name(key: str) -> str:
     """Return the current name of a key, which is the key itself unless it was renamed."""
-    for older, current in OLDER_NAMES.items():
-        if is_under(key, older):
-            return current + key.removeprefix(older)
-    return key
+    return renamed(key, OLDER_NAMES.items())
 
 
 def is_placeholder(key: str, value: Any) -> bool:
@@ -143,8 +139,7 @@ def _has_any(given: dict[str, str], patterns: list[str]) -> bool:
 def translate_values(
     older: dict[str, Any], values: dict[str, Any], given: dict[str, str]
 ) -> Iterator[str]:
-    """Convert the values of `TRANSLATED_KEYS` in `older` and write them into `values`, yielding any
-    problems."""
+    """Convert the values of `TRANSLATED_KEYS` into `values`, and yield any problems."""
     devices = values["trainer.nnodes"] * (
         values["trainer.n_gpus_per_node"] or VERL_DEVICES_PER_NODE
     )
@@ -170,38 +165,25 @@ def translate_values(
 
 
 def changed_defaults(config: Config) -> Iterator[str]:
-    """Yield a note on the defaults that differ from those of the 2025 forks, if the user's keys
-    come from one."""
+    """Yield a note on the defaults that have changed, if the keys come from a 2025 fork."""
     if config.supervised or not _has_any(config.given, KEYS_OF_2025):
         return
     had_kl_in_reward = not _has_any(config.given, DEEPSCALER_KEYS) and not config.actor.use_kl_loss
     deepscaler = not config.given.keys() & {"critic.ppo_micro_batch_size", "critic.model.path"}
-    old_defaults = [
-        ("both forks had an entropy bonus", f"{ACTOR}.entropy_coeff", "0.001", True),
-        (
-            "TinyZero put the KL in the reward",
-            "algorithm.use_kl_in_reward",
-            "true",
-            had_kl_in_reward,
-        ),
-        (
-            "DeepScaleR dropped over-long prompts",
-            "data.filter_overlong_prompts",
-            "true",
-            deepscaler,
-        ),
-        ("DeepScaleR validated on 8 samples", f"{ROLLOUT}.val_kwargs.n", "8", deepscaler),
-        (
-            "DeepScaleR validated at temperature 0.6",
-            f"{ROLLOUT}.val_kwargs.temperature",
-            "0.6",
-            deepscaler,
-        ),
-    ]
+    sampling = f"{ROLLOUT}.val_kwargs"
+    old_defaults = {f"{ACTOR}.entropy_coeff": ("both forks had an entropy bonus", "0.001")}
+    if had_kl_in_reward:
+        old_defaults["algorithm.use_kl_in_reward"] = "TinyZero put the KL in the reward", "true"
+    if deepscaler:
+        old_defaults |= {
+            "data.filter_overlong_prompts": ("DeepScaleR dropped over-long prompts", "true"),
+            f"{sampling}.n": ("DeepScaleR validated on 8 samples", "8"),
+            f"{sampling}.temperature": ("DeepScaleR validated at temperature 0.6", "0.6"),
+        }
     changed = [
         f"{what} ({key}={value})"
-        for what, key, value, holds in old_defaults
-        if holds and key not in config.given
+        for key, (what, value) in old_defaults.items()
+        if key not in config.given
     ]
     if changed:
         yield (
@@ -211,8 +193,7 @@ def changed_defaults(config: Config) -> Iterator[str]:
 
 
 def with_older_metrics(metrics: dict[str, float]) -> dict[str, float]:
-    """Return the metrics plus copies under their older names, for dashboards made for TinyZero and
-    DeepScaleR."""
+    """Return the metrics plus copies under their names in TinyZero and DeepScaleR."""
     older = {
         name: metrics[current] for name, current in OLDER_METRICS.items() if current in metrics
     }

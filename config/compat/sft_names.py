@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from config.key_patterns import is_under, matches
+from config.key_patterns import matches, renamed
 from config.schema import ACTOR, MODEL, ROLLOUT, SETTINGS
 from config.schema.fields import Setting
 
@@ -68,28 +68,17 @@ RL_ONLY = [
 
 def from_sft_name(key: str) -> str:
     """Return the RL trainer's name for a key of the SFT trainer."""
-    if key in GROUPS:
-        return f"{ACTOR}.strategy"
-    return next(
-        (name + key.removeprefix(sft) for sft, name in SFT_NAMES.items() if is_under(key, sft)), key
-    )
+    return f"{ACTOR}.strategy" if key in GROUPS else renamed(key, SFT_NAMES.items())
 
 
 def sft_name(key: str) -> str:
     """Return the SFT trainer's name for a setting."""
-    if key.startswith("data."):
-        return key
-    names = (
-        sft + key.removeprefix(name)
-        for sft, name in reversed(SFT_NAMES.items())
-        if is_under(key, name)
-    )
-    return next(names, key)
+    backwards = ((name, sft) for sft, name in reversed(SFT_NAMES.items()))
+    return key if key.startswith("data.") else renamed(key, backwards)
 
 
 def sft_defaults(written: dict[str, Any]) -> dict[str, Any]:
-    """Return SFT's defaults, which are those of verl's older trainer if the user set
-    `model.partial_pretrain`."""
+    """Return SFT's defaults, or those of verl's older trainer if its key names the model."""
     return DEFAULTS | (OLD_TRAINERS_DEFAULTS if "model.partial_pretrain" in written else {})
 
 

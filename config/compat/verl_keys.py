@@ -1,7 +1,7 @@
-"""List verl's keys that are not settings in Tandem, and say why each cannot affect a run or is
-refused."""
+"""List verl's keys that are not settings, and say why each cannot matter or is refused."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 from config.compat.missing_features import FSDP, MISSING_FEATURES, MODELS, PROFILED, ROLES
@@ -43,9 +43,8 @@ CANNOT_MATTER = {
     "checkpoints are always written in the background, and are loaded only if complete": [
         f"{{{ACTOR},critic}}.checkpoint.{{async_save,strict}}"
     ],
-    "a run saves on SIGTERM and SIGUSR1, and old checkpoints go by trainer.max_actor_ckpt_to_keep": [  # noqa: E501
-        "trainer.{esi_redundant_time,del_local_ckpt_after_load}"
-    ],
+    "a run saves on SIGTERM and SIGUSR1, and old checkpoints go by "
+    "trainer.max_actor_ckpt_to_keep": ["trainer.{esi_redundant_time,del_local_ckpt_after_load}"],
     "only the dro loss reads it, which Tandem does not offer": [f"{ACTOR}.policy_loss.dro_beta"],
     "validation always runs on the devices that generate": [
         "async_training.use_trainer_do_validate"
@@ -84,9 +83,8 @@ CANNOT_MATTER = {
     "the LoRA adapter is always merged into the weights that the engine gets": [
         f"{MODELS}.lora.merge"
     ],
-    "the reward model is an FSDP classifier that reads the decoded response, so it needs no engine": [  # noqa: E501
-        f"{REWARD_MODEL}.{{rollout.*,profiler.*,model.input_tokenizer}}"
-    ],
+    "the reward model is an FSDP classifier that reads the decoded response, so it needs no "
+    "engine": [f"{REWARD_MODEL}.{{rollout.*,profiler.*,model.input_tokenizer}}"],
     "the patch size comes from the model's image processor": ["data.image_patch_size"],
     "earlier turns are never retokenized": [
         f"{ROLLOUT}.multi_turn.{{tokenization_sanity_check_mode,use_inference_chat_template}}"
@@ -149,31 +147,21 @@ def why_it_cannot_matter(key: str) -> str | None:
     return None
 
 
-def is_switch(key: str) -> bool:
-    """Return whether the key's value can turn on a feature that Tandem lacks."""
-    return any(matches(key, feature.switches) for feature in MISSING_FEATURES)
+def refusals(key: str, spelling: str, value_of: Callable[[str], Any]) -> Iterator[str]:
+    """Yield a problem if the key turns on a feature that Tandem lacks.
 
-
-def refusals(key: str, spelling: str, value: Any) -> Iterator[str]:
-    """Yield a problem if this value of the key turns on a feature that Tandem lacks."""
+    Only a switch's value is asked for, since others may refer to keys that only verl has.
+    """
     for feature in MISSING_FEATURES:
-        if matches(key, feature.switches) and feature.is_on(value):
+        if matches(key, feature.switches) and feature.is_on(value := value_of(key)):
             yield (
                 f"{spelling}={value} asks for {feature.name}, which Tandem does not offer. "
                 f"{feature.fix}"
             )
 
 
-def listed_keys() -> Iterator[str]:
+def listed_keys() -> list[str]:
     """Return the keys above that have no wildcard, as candidates for the correction of a typo."""
-    groups = [
-        *CANNOT_MATTER.values(),
-        *([*feature.switches, *feature.options] for feature in MISSING_FEATURES),
-    ]
-    return (
-        key
-        for patterns in groups
-        for pattern in patterns
-        for key in expand(pattern)
-        if "*" not in key
-    )
+    of_features = ([*feature.switches, *feature.options] for feature in MISSING_FEATURES)
+    patterns = chain(*CANNOT_MATTER.values(), *of_features)
+    return [key for pattern in patterns for key in expand(pattern) if "*" not in key]

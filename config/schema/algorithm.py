@@ -39,8 +39,7 @@ class FilterGroupsConfig:
 
 @dataclass(frozen=True)
 class RolloutBudgetConfig:
-    """The rollout budget, which is dynamic sampling that avoids generating the groups without a
-    signal."""
+    """The rollout budget: dynamic sampling that avoids generating groups without a signal."""
 
     enable: bool = setting(False)
     """Fill each batch with groups that have signal, by starting groups small and rarely drawing

@@ -48,8 +48,7 @@ class Setting:
         return _field_docstrings(owner.__module__)[owner.__name__, self.name]
 
     def validate(self, value: Any, key: str) -> Any:
-        """Return `value` as this setting's type, or raise a `UserError` that calls the setting
-        `key`."""
+        """Return `value` as this setting's type, or raise a `UserError` that names `key`."""
         # Importing pydantic takes 0.1 s, which --help and the processes that only unpickle settings
         # are spared.
         from config.schema.validation import convert
@@ -91,22 +90,19 @@ def settings_of(kind: type, changes: dict[str, Any] | None = None) -> Iterator[t
             rules = field.metadata["rules"] | (changes or {}).get(field.name, {})
             yield field.name, Setting(kind, field.name, field.type, **rules)
         elif "changes" in field.metadata:
-            for key, declared in settings_of(
-                typing.cast(type, field.type), field.metadata["changes"]
-            ):
+            inner: Any = field.type
+            for key, declared in settings_of(inner, field.metadata["changes"]):
                 yield f"{field.name}.{key}", declared
 
 
 def field_values(kind: Any, values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Return the value of each field of a section, with nested sections built, from values by
-    dotted key."""
+    """Return the fields of a section, with nested sections built, from values by dotted key."""
     fields = {}
     for field in dataclasses.fields(kind):
         key = prefix + field.name
         if "changes" in field.metadata:
-            fields[field.name] = typing.cast(type, field.type)(
-                **field_values(field.type, values, f"{key}.")
-            )
+            inner: Any = field.type
+            fields[field.name] = inner(**field_values(inner, values, f"{key}."))
         else:
             fields[field.name] = values[key]
     return fields

@@ -13,8 +13,7 @@ NAMES = expand("{{token,seq_sum,seq_mean}_k{1,2,3},seq_max_k{2,3}}")
 
 @dataclass(frozen=True)
 class RejectionRule:
-    """A rule that masks out each token or sequence whose divergence statistic is outside `low` and
-    `high`."""
+    """A rule that masks each token or sequence whose statistic is outside `low` and `high`."""
 
     level: str
     statistic: str
@@ -44,12 +43,11 @@ def _rule(name: str, bound: str) -> RejectionRule:
         numbers = [float(part) for part in bound.split("_")]
     except ValueError:
         numbers = []
-    max_count, form = (
-        (2, "a positive ratio, or two as low_high")
-        if statistic == "k1"
-        else (1, "one positive number")
-    )
+    max_count = 2 if statistic == "k1" else 1
     if not 1 <= len(numbers) <= max_count or not all(number > 0 for number in numbers):
+        form = (
+            "a positive ratio, or two as low_high" if statistic == "k1" else "one positive number"
+        )
         raise UserError(f"{KEY}_threshold: {name} needs {form}, not {bound!r}.")
     if statistic != "k1":
         return RejectionRule(level, statistic, -math.inf, numbers[0])

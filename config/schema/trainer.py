@@ -111,12 +111,9 @@ class TrainerConfig:
     """Seconds without progress after which a step is considered hung."""
 
     def name_problems(self) -> Iterator[str]:
-        """Yield why the run's names cannot be parts of paths, as they are in the run folder's and
-        the loggers'."""
-        for key, name in (
-            ("project_name", self.project_name),
-            ("experiment_name", self.experiment_name),
-        ):
+        """Yield why the run's names cannot be parts of the run folder's and the loggers' paths."""
+        names = {"project_name": self.project_name, "experiment_name": self.experiment_name}
+        for key, name in names.items():
             if ".." in name.split("/"):
                 yield (
                     f"trainer.{key}={name!r} would lead out of the folder that it is put in. Leave "

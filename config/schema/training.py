@@ -106,8 +106,7 @@ class ProfiledRanksConfig:
 
 @dataclass(frozen=True)
 class RouterReplayConfig:
-    """Routing replay, which makes the update of a mixture of experts use the experts that were
-    chosen earlier."""
+    """Routing replay, in which an update uses the experts that were chosen earlier."""
 
     mode: Literal["disabled", "R2", "R3"] = setting("disabled")
     """Whose choices of experts the update repeats: R2 those of the old log-probs, and R3 the

@@ -26,10 +26,13 @@ _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
 def convert(
-    value: Any, kind: Any, at_least: float | None, above: float | None, at_most: float | None
+    value: Any,
+    kind: Any,
+    at_least: float | None,
+    above: float | None = None,
+    at_most: float | None = None,
 ) -> Any:
-    """Return `value` as the type `kind`, or raise a `ValueError` whose text says what was expected
-    instead."""
+    """Return `value` as the type `kind`, or raise a `ValueError` that says what it must be."""
     try:
         return _adapter(kind, at_least, above, at_most).validate_python(value)
     except ValidationError as error:
@@ -61,8 +64,7 @@ def _adapter(
 
 
 def _lenient_type(kind: Any, bounds: Any) -> Any:
-    """Return `kind` with the bounds on its numbers, and with a reader of lenient spellings before
-    each check.
+    """Return `kind` with bounds on its numbers, and a reader of lenient spellings before each.
 
     pydantic's lax mode does not fit: it takes true for 1 and NaN for a number, and refuses "1e3" as
     an integer.

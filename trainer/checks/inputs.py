@@ -55,10 +55,11 @@ def _file_problems(config: DataConfig) -> Iterator[str]:
         ("data.train_files", config.train_files),
         ("data.val_files", config.val_files),
     ):
-        try:
-            find_files(patterns, key)
-        except UserError as error:
-            yield from error.problems
+        for pattern in patterns:
+            try:
+                find_files(pattern, key)
+            except UserError as error:
+                yield from error.problems
 
 
 def scorer_problems(config: RewardConfig, *prompt_sets: PromptSet) -> Iterator[str]:

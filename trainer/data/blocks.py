@@ -1,5 +1,4 @@
-"""Hold consecutive rows of a Parquet or Arrow file as columns, and turn them into plain Python
-values."""
+"""Hold consecutive rows of a Parquet or Arrow file as columns, and convert them for Python."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -31,8 +30,7 @@ class Origin:
     def rows(
         self, names: list[str], columns: list[list[Any]], numbers: Iterable[int]
     ) -> Iterator[LocatedRow]:
-        """Yield the rows that these columns hold, each with the location that its number gives
-        it."""
+        """Yield the rows that these columns hold, each with the location that its number gives."""
         with_json = [name for name in names if self.types[name].has_json]
         for number, values in zip(numbers, zip(*columns, strict=True), strict=False):
             location = f"{self.file}, row {number}"
@@ -41,8 +39,10 @@ class Origin:
                 try:
                     row[name] = self.types[name].decoded(row[name])
                 except (ValueError, RecursionError) as error:
-                    cause = f"its type is JSON, and it cannot be parsed ({first_line(error)})"
-                    raise UserError(f"{location}, column {name}: {cause}. Fix the value.") from None
+                    raise UserError(
+                        f"{location}, column {name}: its type is JSON, and it cannot be parsed "
+                        f"({first_line(error)}). Fix the value."
+                    ) from None
             yield location, row
 
 
@@ -127,9 +127,8 @@ def _readable(leaf: pa.DataType, floats: pa.DataType) -> pa.DataType:
 def _with_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
     """Return a nested type with `change` applied to the types of its innermost values."""
     if pa.types.is_map(kind):
-        return pa.map_(
-            kind.key_field, kind.item_field.with_type(_with_leaves(kind.item_type, change))
-        )
+        items = kind.item_field.with_type(_with_leaves(kind.item_type, change))
+        return pa.map_(kind.key_field, items)
     if not pa.types.is_nested(kind):
         return change(kind)
     fields = [kind.field(index) for index in range(kind.num_fields)]

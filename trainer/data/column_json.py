@@ -1,5 +1,4 @@
-"""Write every value of an Arrow column as the very text that `as_json` gives, without a Python
-object for each."""
+"""Write each value of an Arrow column as `as_json` would, without a Python object for each."""
 
 from json.encoder import encode_basestring_ascii
 
@@ -14,8 +13,7 @@ from trainer.data.identity import as_json
 # The backslash comes first, since the other escapes bring new ones.
 COMMON_ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n"}
 Pieces = list[pa.Array | str]
-"""Parts that give each row's text when they are joined. Joining copies all text, so it is left to
-the end."""
+"""Parts that give each row's text. Joining them copies all text, so it is left to the end."""
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -23,9 +21,7 @@ def is_text(kind: pa.DataType) -> bool:
 
 
 def is_list(kind: pa.DataType) -> bool:
-    return (
-        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-    )
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def fields_of(structs: pa.StructArray) -> dict[str, pa.Array]:
@@ -68,7 +64,7 @@ def json_of(column: pa.Array) -> Pieces:
     elif is_list(kind):
         pieces = json_lists(json_of(column.flatten()), offsets_of(column))
     else:
-        return [_by_python(column)]
+        return [pa.array(list(map(as_json, python_values(column))), pa.string())]
     return [pc.if_else(column.is_valid(), joined(pieces), "null")] if column.null_count else pieces
 
 
@@ -99,7 +95,3 @@ def _escaped(texts: pa.Array) -> pa.Array:
     is_unusual = pc.invert(pc.ascii_is_printable(escaped)).fill_null(False)
     unusual = [encode_basestring_ascii(text)[1:-1] for text in texts.filter(is_unusual).to_pylist()]
     return pc.replace_with_mask(escaped, is_unusual, pa.array(unusual, pa.string()))
-
-
-def _by_python(column: pa.Array) -> pa.Array:
-    return pa.array(list(map(as_json, python_values(column))), pa.string())

@@ -45,8 +45,7 @@ class ColumnType:
         return frozenset(self.children).union(*(one.field_names for one in self.children.values()))
 
     def decoded(self, value: Any) -> Any:
-        """Return a value of this type with its JSON parsed, as the library `datasets` returns
-        it."""
+        """Return a value of this type with its JSON parsed, as the library `datasets` does."""
         if value is None or not self.has_json:
             return value
         if self.kind == "json":

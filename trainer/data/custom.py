@@ -1,5 +1,4 @@
-"""Read rows from the user's own data set class (`data.custom_cls`), which is constructed as verl
-constructs it."""
+"""Read rows from the user's own data set class, which is constructed as in verl."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -17,13 +16,13 @@ from trainer.console.bars import Bar
 from trainer.data.rows import LocatedRow
 
 KEY = "data.custom_cls"
+TENSORS = ("input_ids", "attention_mask", "position_ids")
 
 
 def custom_rows(
     files: list[str], config: DataConfig, tokenizer: Any, show: Bar
 ) -> Iterator[LocatedRow]:
-    """Construct the user's data set class on `files`, and yield each of its items as a row with its
-    location."""
+    """Construct the user's class on `files`, and yield each item as a row with its location."""
     file, name = Path(config.custom_cls.path or ""), config.custom_cls.name
     stand_in_for_verl()
     with user_imports_first(file):
@@ -50,9 +49,7 @@ def custom_rows(
 
 def _as_row(item: Any, config: DataConfig, tokenizer: Any) -> Any:
     """Convert an item in the form of verl's `RLHFDataset` back to a row of a data file."""
-    row = to_json_value(
-        {k: v for k, v in item.items() if k not in ("input_ids", "attention_mask", "position_ids")}
-    )
+    row = to_json_value({name: value for name, value in item.items() if name not in TENSORS})
     if config.image_key in item:
         row[config.image_key] = item[config.image_key]
     messages, token_ids = row.pop("raw_prompt", None), row.pop("raw_prompt_ids", None)

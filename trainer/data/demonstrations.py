@@ -9,6 +9,7 @@ import numpy as np
 from config.schema import Config
 from reward.scorers import DEFAULT_SOURCE
 from rollout.batch import Batch, shared_length
+from rollout.tokenizer import Messages
 from trainer.data.examples import Example, read_images
 from trainer.data.marks import check_marks, is_trained, with_marks_of_columns
 from trainer.data.messages import read_messages
@@ -29,9 +30,7 @@ def read_demonstration(location: str, row: Row, config: Config, accepts_images: 
         column = data.messages_key
         prompt = column_of(row, column, "data.messages_key")
         messages = read_messages(prompt, column)
-    elif _may_have_known_layout(row, config) and (
-        known := messages_in_known_layout(row, data.format_prompt)
-    ):
+    elif known := _in_known_layout(row, config):
         column, prompt = known
         messages = read_messages(prompt, column)
     else:
@@ -47,13 +46,27 @@ def read_demonstration(location: str, row: Row, config: Config, accepts_images: 
         messages = read_messages([*asked, *as_reply(response, column, row)], column)
     messages = with_marks_of_columns(messages, row)
     check_marks(messages, prompt, column)
+    _require_reply(messages, column)
+    variables = {}
+    if tools := structured(row.get(data.tools_key), data.tools_key):
+        variables["tools"] = tools
+    if (enable_thinking := row.get(data.enable_thinking_key)) in (True, False):
+        variables["enable_thinking"] = bool(enable_thinking)
+    images = read_images(location, row, prompt, messages, config, accepts_images)
+    return Example(location, messages, DEFAULT_SOURCE, None, variables, "none", images)
+
+
+def _require_reply(messages: Messages, column: str) -> None:
+    """Raise unless the messages have a reply to train on, and something for it to answer."""
     turns = [message for message in messages if message["role"] == "assistant"]
-    if turns and not any(map(is_trained, turns)):
-        cause = "every assistant turn is marked as not to be trained"
-        raise BadRowError(column, f"{cause}, so there is nothing to learn. Remove the row.")
-    if not any(
-        turn["content"].strip() or turn.get("tool_calls") for turn in filter(is_trained, turns)
-    ):
+    trained = list(filter(is_trained, turns))
+    if turns and not trained:
+        raise BadRowError(
+            column,
+            "every assistant turn is marked as not to be trained, so there is nothing to learn. "
+            "Remove the row.",
+        )
+    if not any(turn["content"].strip() or turn.get("tool_calls") for turn in trained):
         roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
         cause = (
             "the response is empty" if turns else f"there is no assistant turn, only {roles:.100}"
@@ -65,19 +78,15 @@ def read_demonstration(location: str, row: Row, config: Config, accepts_images: 
         raise BadRowError(
             column, "it starts with an assistant turn. Put a system or user message first."
         )
-    variables = {}
-    if tools := structured(row.get(data.tools_key), data.tools_key):
-        variables["tools"] = tools
-    if (enable_thinking := row.get(data.enable_thinking_key)) in (True, False):
-        variables["enable_thinking"] = bool(enable_thinking)
-    images = read_images(location, row, prompt, messages, config, accepts_images)
-    return Example(location, messages, DEFAULT_SOURCE, None, variables, "none", images)
 
 
-def _may_have_known_layout(row: Row, config: Config) -> bool:
-    """Return whether the user has named no columns, and the row lacks the default ones."""
-    has_named = any(f"data.{name}_key" in config.given for name in ("prompt", "response"))
-    return not has_named and not (config.data.prompt_key in row and config.data.response_key in row)
+def _in_known_layout(row: Row, config: Config) -> tuple[str, list[Any]] | None:
+    """Try the usual layouts, if the user has named no columns and the row lacks the defaults."""
+    data = config.data
+    has_named = config.given.keys() & {"data.prompt_key", "data.response_key"}
+    if has_named or (data.prompt_key in row and data.response_key in row):
+        return None
+    return messages_in_known_layout(row, data.format_prompt)
 
 
 def _field(row: Row, column: str, path: list[str], name: str) -> Any:
@@ -124,8 +133,7 @@ class DemonstrationSet(PromptSet):
         return Batch.of_rows(pairs, image_inputs).with_columns(mask=np.array(mask, dtype=bool))
 
     def first_as_text(self) -> tuple[str, int]:
-        """Return the first example, with its trained tokens in double brackets, and its length in
-        tokens."""
+        """Return the first example, with its trained tokens in double brackets, and its length."""
         spans, text = self._spans(self[0]), ""
         for span in spans:
             edges = [0, *np.flatnonzero(np.diff(span.mask)) + 1, len(span.mask)]
@@ -139,8 +147,7 @@ class DemonstrationSet(PromptSet):
         spans = []
         for ids, mask, images in self._turn_encoder.spans(example):
             if len(ids) > self.limit:
-                self._reject_overlong(example, len(ids))
-                kept = self.encoder.kept_positions(ids, images, self.limit, example.location)
+                kept = self._kept_positions(example, ids, images)
                 ids, mask = [ids[index] for index in kept], [mask[index] for index in kept]
             spans.append(TrainedSpan(ids, mask, images))
         return spans
@@ -154,7 +161,6 @@ class DemonstrationSet(PromptSet):
 
 
 def _shared_prefix_length(spans: list[TrainedSpan]) -> int:
-    """Return how many leading tokens all spans have in common, up to the first token that any of
-    them trains on."""
+    """Return how many leading tokens all spans share, up to the first that any trains on."""
     untrained = min([*span.mask, True].index(True) for span in spans)
     return min(shared_length([span.token_ids for span in spans]), untrained)

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from config.errors import StopError, UserError, first_line
+from config.errors import UserError, first_line
 from config.schema import MODEL, DataConfig
 from rollout.batch import ImageInput
 from rollout.chat.tool_calls import selected_tools
@@ -35,8 +35,7 @@ NO_TEMPLATE = "are given as plain text, since the model has no chat template"
 
 @dataclass
 class PromptEncoder:
-    """An encoder that applies the system prompt and the chat template to messages, and tokenizes
-    them."""
+    """An encoder that applies the system prompt and the chat template, and then tokenizes."""
 
     config: DataConfig
     tokenizer: Tokenizer
@@ -55,6 +54,7 @@ class PromptEncoder:
         self._special_tokens = [
             token for token in self.tokenizer.backend.get_added_vocab() if "think" not in token
         ]
+        self._turn_ends = ["<|im_end|>", *self._special_tokens]
         self._turn_openers = [CHATML_TURN, *self._template_turn_opener()]
 
     def encode(self, examples: list[Example]) -> list[list[int]]:
@@ -62,8 +62,7 @@ class PromptEncoder:
         return self._encoded(examples, [self._text(example) for example in examples])
 
     def token_counts(self, examples: list[Example], exact_above: int) -> list[int]:
-        """Return each example's number of tokens, or an upper bound if that is at most
-        `exact_above`."""
+        """Return each example's number of tokens, or an upper bound of at most `exact_above`."""
         texts = [self._text(example) for example in examples]
         # No character of ASCII takes more than one token, and a tokenizer may put a space in front
         # of the text.
@@ -95,29 +94,8 @@ class PromptEncoder:
     def with_image_tokens(
         self, ids: list[int], images: Sequence[StoredImage], location: str
     ) -> list[int]:
-        """Return `ids` with each image's placeholder token expanded to all of that image's
-        tokens."""
+        """Return `ids` with each image's placeholder expanded to all of that image's tokens."""
         return self.images.expand(ids, images, location) if self.images and images else ids
-
-    def kept_positions(
-        self, ids: list[int], images: Sequence[StoredImage], limit: int, location: str
-    ) -> list[int]:
-        """Return the positions in `ids` that survive truncation to `limit`.
-
-        Only text is truncated, never an image.
-        """
-        image_positions = (
-            self.images.image_span_positions(ids, images) if self.images and images else set()
-        )
-        if len(image_positions) >= limit:
-            raise StopError(
-                f"{location}: its images alone take {len(image_positions)} tokens, and {limit} are "
-                "allowed. Lower data.max_pixels, raise the limit, or set "
-                "data.filter_overlong_prompts=true."
-            )
-        text_positions = [index for index in range(len(ids)) if index not in image_positions]
-        kept_text = truncate(text_positions, limit - len(image_positions), self.config.truncation)
-        return sorted([*image_positions, *kept_text])
 
     def image_inputs(self, examples: list[Example]) -> list[list[ImageInput]]:
         """Return the pixels of each example's images.
@@ -135,13 +113,11 @@ class PromptEncoder:
         """Return the image inputs with the positions of their tokens in `ids` filled in."""
         positions = self.images.positions(ids, images) if self.images else []
         return tuple(
-            replace(image, places=places)
-            for image, places in zip(image_inputs, positions, strict=False)
+            image.at(places) for image, places in zip(image_inputs, positions, strict=False)
         )
 
     def with_system_prompt(self, messages: Messages) -> Messages:
-        """Return the messages with `data.system_prompt` in front, unless they start with a system
-        message."""
+        """Return the messages with `data.system_prompt` in front, unless they have their own."""
         if self.config.system_prompt and messages[0]["role"] not in ("system", "developer"):
             return [{"role": "system", "content": self.config.system_prompt}, *messages]
         return messages
@@ -183,11 +159,10 @@ class PromptEncoder:
         location = f"{example.location}, column {config.prompt_key}"
         if templated:
             tools = (
-                {"tools": selected_tools(self.tools or [], example.extra_info)}
-                if example.uses_tools
-                else {}
+                selected_tools(self.tools or [], example.extra_info) if example.uses_tools else None
             )
-            return self._prompt_text(messages, location, tools), True
+            variables = {} if tools is None else {"tools": tools}
+            return self._prompt_text(messages, location, variables), True
         if sum(message["role"] != "system" for message in messages) > 1:
             raise UserError(
                 f"{location}: a multi-turn conversation needs a chat template. Leave "
@@ -207,49 +182,40 @@ class PromptEncoder:
         if THINK_OPEN in last["content"]:  # Templates rewrite or drop the thinking of a turn.
             return without_thinking(self.render(earlier, location, **variables)) + last["content"]
         marked = [*earlier, last | {"content": REPLY_MARK}]
-        opening = self.render(
-            marked, location, add_generation_prompt=False, **variables
-        ).rpartition(REPLY_MARK)[0]
-        return opening + last["content"]
+        text = self.render(marked, location, add_generation_prompt=False, **variables)
+        return text.rpartition(REPLY_MARK)[0] + last["content"]
 
     def is_preformatted(self, messages: Messages) -> bool:
-        """Return whether the messages are one text that already ends inside the assistant's
-        turn."""
+        """Return whether the messages are one text that ends inside the assistant's turn."""
         if len(messages) > 1:
             return False
         text = messages[0]["content"]
         for opener in self._turn_openers:
             _, has_opener, reply = text.rpartition(opener)
-            if has_opener and not any(
-                token in reply for token in ("<|im_end|>", *self._special_tokens)
-            ):
+            if has_opener and not any(token in reply for token in self._turn_ends):
                 return True
         last_turn = text[text.rfind("\nAssistant:") :]
         return "User:" in text and bool(OPEN_DIALOGUE.match(f"User:{last_turn}"))
 
     def _template_turn_opener(self) -> list[str]:
-        """Return a list of the template's generation prompt if that holds a special token, or else
-        an empty list."""
+        """Return the template's generation prompt in a list, if it holds a special token."""
         with suppress(Exception):
             sample = [{"role": "user", "content": "?"}]
             closed = self.tokenizer.backend.apply_chat_template(sample, tokenize=False)
-            opener = (
-                self.tokenizer.render(sample).removeprefix(closed).partition("<think>")[0].strip()
-            )
+            opened = self.tokenizer.render(sample)
+            opener = opened.removeprefix(closed).partition(THINK_OPEN)[0].strip()
             if any(token in opener for token in self._special_tokens):
                 return [opener]
         return []
 
 
 def without_thinking(prompt: str) -> str:
-    """Return a prompt without the thinking that its template has opened, or has opened and closed,
-    at its end."""
+    """Return a prompt without the empty thinking, open or closed, at its end."""
     return re.sub(rf"{THINK_OPEN}\s*({THINK_CLOSE}\s*)?\Z", "", prompt)
 
 
 def _content_parts(content: str) -> list[dict[str, str]]:
-    """Split text at its image placeholders into the typed parts that multimodal chat templates
-    expect."""
+    """Split text at its image placeholders into the parts that multimodal templates expect."""
     pieces = filter(None, re.split(f"({PLACEHOLDER})", content))
     parts = [
         {"type": "image"} if piece == PLACEHOLDER else {"type": "text", "text": piece}

@@ -17,15 +17,14 @@ from trainer.data.routing import (
     uses_reward_model,
     uses_tools,
 )
-from trainer.data.rows import BadRowError, Row, column_of, parse_stored
+from trainer.data.rows import BadRowError, Row, column_of, structured
 
 TURNS = 2
 """The turns of a single-turn episode as verl counts them: the prompt and the response."""
 
 
 class Example(NamedTuple):
-    """A validated row of a data file: its messages, its images, and what is needed to score a
-    response to it."""
+    """A validated row: its messages, its images, and what is needed to score a response."""
 
     location: str
     """The file and row number, for error messages."""
@@ -50,15 +49,17 @@ class Example(NamedTuple):
 
         `steps` are those done, and all.
         """
-        columns = {"data_source": self.data_source} | (
-            {self.answer_column: self.ground_truth} if self.answer_column else {}
-        )
+        columns = {
+            "extra_info": self.extra_info,
+            "ground_truth": self.ground_truth,
+            **self.extra_info,
+            "data_source": self.data_source,
+            **({self.answer_column: self.ground_truth} if self.answer_column else {}),
+        }
         return {
             "prompt": self.messages[-1]["content"] if self.is_text else self.messages,
             "completion": text if self.is_text else replies,
-            "columns": {"extra_info": self.extra_info, "ground_truth": self.ground_truth}
-            | self.extra_info
-            | columns,
+            "columns": columns,
             "steps": steps,
         }
 
@@ -115,7 +116,7 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
     agent_name = row.get(data.agent_name_key) if data.agent_name_key else None
     asked_style = scoring.get(data.reward_style_key) if data.reward_style_key else None
     _require_what_is_asked(location, agent_name, asked_style, config)
-    style: Any = "model" if uses_reward_model(asked_style, config) else "rule"
+    style: Any = "model" if uses_reward_model(asked_style, config.reward) else "rule"
     if not is_given(truth) and style == "rule" and not config.reward.is_custom:
         if not config.has_own_judge:
             raise BadRowError(
@@ -132,14 +133,9 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
     extra_info = other_columns | extra_info
     if not isinstance(extra_info.get("tool_selection") or [], list) and config.rollout.has_tools:
         raise BadRowError("extra_info", "tool_selection must be a list of the tools' names.")
-    if (
-        messages[-1]["role"] == "assistant"
-        and not messages[-1]["content"]
-        and "tool_calls" not in messages[-1]
-    ):
+    last = messages[-1]
+    if last["role"] == "assistant" and not last["content"] and "tool_calls" not in last:
         messages.pop()  # The template opens an empty reply by itself.
-    is_text = isinstance(prompt, str) and not holds_messages(prompt)
-    has_tools = uses_tools(agent_name, config)
     return Example(
         location,
         messages,
@@ -148,29 +144,26 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
         extra_info,
         style,
         images,
-        has_tools,
-        is_text,
-        data.answer_key,
+        uses_tools=uses_tools(agent_name, config.rollout),
+        is_text=isinstance(prompt, str) and not holds_messages(prompt),
+        answer_column=data.answer_key,
     )
 
 
 def _require_what_is_asked(location: str, agent_name: Any, style: Any, config: Config) -> None:
     """Raise a `UserError`, which ends the reading, since the next rows mostly ask for the same."""
     problems = {
-        config.data.agent_name_key: agent_problem(agent_name, config),
-        f"reward_model.{config.data.reward_style_key}": style_problem(style, config),
+        config.data.agent_name_key: agent_problem(agent_name, config.rollout),
+        f"reward_model.{config.data.reward_style_key}": style_problem(style, config.reward),
     }
-    if any(problems.values()):
-        raise UserError(
-            *(f"{location}, column {name}: {text}" for name, text in problems.items() if text)
-        )
+    if found := [f"{location}, column {name}: {text}" for name, text in problems.items() if text]:
+        raise UserError(*found)
 
 
 def read_images(
     location: str, row: Row, raw: Any, messages: Messages, config: Config, accepts_images: bool
 ) -> tuple[StoredImage, ...]:
-    """Return a row's images, from the image column or else from the content parts of the `raw`
-    messages."""
+    """Return a row's images, from its image column or else from the `raw` messages' parts."""
     column, values = config.data.image_key, row.get(config.data.image_key)
     if row.get(config.data.video_key):
         raise BadRowError(
@@ -186,39 +179,37 @@ def read_images(
             if is_image(part)
         ]
     values = values if isinstance(values, list) else [values]
-    if values and not accepts_images:
-        problem = (
+    if not (values or accepts_images):
+        return ()  # Most rows end here, which spares them the work on paths.
+    if not accepts_images:
+        raise BadRowError(
+            column,
             "this model takes no images. Use text rows, or a model that has its "
-            f"preprocessor_config.json and is of the type {', '.join(image_model_types())}."
+            f"preprocessor_config.json and is of the type {', '.join(image_model_types())}.",
         )
-        raise BadRowError(column, problem)
     if values and not config.trains_on_images:
         problem = f"{config.algorithm_name} does not take images. Use text rows, or another loss."
         raise BadRowError(column, problem)
     placeholders = sum(message["content"].count(PLACEHOLDER) for message in messages)
-    if accepts_images and placeholders != len(values):
-        problem = (
+    if placeholders != len(values):
+        raise BadRowError(
+            column,
             f"it has {len(values)} image(s), but the text has {placeholders} {PLACEHOLDER}. Give "
-            "one for each."
+            "one for each.",
         )
-        raise BadRowError(column, problem)
     folders = [Path(folder).expanduser() for folder in (config.data.image_dir, ".") if folder]
+    folders.append(Path(location.rpartition(", row ")[0]).parent)
     images = []
     for number, value in enumerate(values, start=1):
         try:
-            images.append(
-                read_image(value, [*folders, Path(location.rpartition(", row ")[0]).parent])
-            )
+            images.append(read_image(value, folders))
         except BadImageError as error:
             raise BadRowError(column, f"image {number}: {error}") from None
     return tuple(images)
 
 
 def _as_dict(value: Any, column: str) -> dict[str, Any]:
-    if isinstance(value, str) and value.strip():
-        value = parse_stored(value, column)
-    if not value or value != value:  # pandas fills gaps with NaN.
-        return {}
+    value = structured(value, column) or {}
     if not isinstance(value, dict):
         raise BadRowError(column, f"it must be a struct or null, not {value!r:.60}.")
     return value

@@ -1,12 +1,11 @@
 """Stream the rows of a data file in any format, and read JSON and JSON Lines."""
 
-import codecs
 import gzip
 import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,17 +14,16 @@ import pyarrow as pa
 from config.errors import UserError, first_line
 from config.schema import DataConfig
 from trainer.console.bars import Bar, no_bar
-from trainer.data.arrow import ARROW_FILE, ARROW_STREAM, arrow_blocks
-from trainer.data.blocks import Block
-from trainer.data.parquet import parquet_blocks
-from trainer.data.rows import LocatedRow, WrittenFloat, too_deep, too_large
-from trainer.data.tables import csv_rows, default_delimiter
+from trainer.data.blocks import BATCH_ROWS, Block
+from trainer.data.columnar import ARROW_FILE, ARROW_STREAM, PARQUET, arrow_blocks, parquet_blocks
+from trainer.data.rows import LocatedRow, WrittenFloat, place, too_deep, too_large
+from trainer.data.tables import Table, default_delimiter
 
 CHUNK = 2**20
-BATCH_ROWS = 256
+GZIP = b"\x1f\x8b"
 # Joined files have byte-order marks between rows, and some Windows tools end a file with Ctrl-Z.
 WHITESPACE = re.compile(r"[\s\ufeff\x1a]*")
-JSON_ROWS = re.compile(r'(\[\s*)?\{\s*["}]|\[\s*\]')
+JSON_ROWS = re.compile(WHITESPACE.pattern + r'((\[\s*)?\{\s*["}]|\[\s*\]|\Z)')
 # A syntax error this close to the window's end may be a token cut in two, such as -Infinity.
 LONGEST_TOKEN = 12
 UNPACK = "Unpack it, or compress it with gzip."
@@ -53,63 +51,50 @@ def read_rows(file: Path, config: DataConfig) -> Iterator[LocatedRow]:
 
 
 def read_parts(file: Path, config: DataConfig, show: Bar) -> Iterator[LocatedRow | Block]:
-    """Yield a file's rows, in blocks if it stores columns, and report the fraction read to
-    `show`."""
-    max_row_bytes = config.max_row_bytes
+    """Yield a file's rows, in blocks if it stores columns, and `show` the fraction read."""
     try:
         with file.open("rb") as raw:
-            # pyarrow and datasets go by the file's suffix, which is often wrong or absent, as it is
-            # for a pipe.
-            magic = raw.peek(32)[:32]
+            # pyarrow and datasets go by the suffix, which is often wrong or absent, as for a pipe.
+            magic = raw.peek(32)
             for start, problem in OTHER_FORMATS.items():
                 if magic.startswith(start):
                     raise UserError(f"{file} {problem}")
-            if magic.startswith(b"PAR1"):
-                yield from parquet_blocks(file, max_row_bytes, show)
-                return
-            if magic.startswith((ARROW_FILE, ARROW_STREAM)):
+            if magic.startswith(PARQUET):
+                yield from parquet_blocks(file, config.max_row_bytes, show)
+            elif magic.startswith((ARROW_FILE, ARROW_STREAM)):
                 yield from arrow_blocks(file, magic.startswith(ARROW_FILE), show)
-                return
-            stream: Any = gzip.GzipFile(fileobj=raw) if magic.startswith(b"\x1f\x8b") else raw
-            text = io.TextIOWrapper(
-                stream, json.detect_encoding(stream.peek(4)[:4]), errors="tandem-keep"
-            )
-            size = file.stat().st_size  # A pipe has size 0.
-            json_rows = _JsonRows(file, text, max_row_bytes)
-            if default_delimiter(file) and not json_rows.holds_objects:
-                yield from csv_rows(file, config, show)
-                return
-            for number, row in enumerate(json_rows):
-                if size and number % BATCH_ROWS == 0:
-                    show(raw.tell() / size)
-                yield row
-    except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
+            else:
+                size = file.stat().st_size  # A pipe has size 0.
+                stream = gzip.GzipFile(fileobj=raw) if magic.startswith(GZIP) else raw
+                for number, row in enumerate(_text_rows(file, stream, config)):
+                    if size and number % BATCH_ROWS == 0:
+                        show(raw.tell() / size)
+                    yield row
+    except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
         cause = first_line(error).rstrip(".")
         raise UserError(
             f"{file} cannot be read: {cause}. Check its permissions, or copy it again."
         ) from None
 
 
-def _keep_bad_bytes(error: Any) -> tuple[str, int]:
-    """Decode invalid bytes as a lone surrogate, so that the error can later name their row and
-    column.
-
-    Python's own `surrogateescape` does this for UTF-8, but raises on UTF-16.
-    """
-    return "\udcff", error.end
-
-
-codecs.register_error("tandem-keep", _keep_bad_bytes)
+def _text_rows(file: Path, stream: Any, config: DataConfig) -> Iterable[LocatedRow]:
+    """Return the rows of a table, if the file is named as one and holds no JSON, or of JSON."""
+    start = stream.peek(CHUNK)
+    encoding = json.detect_encoding(start)
+    if default_delimiter(file) and not JSON_ROWS.match(start.decode(encoding, "ignore")):
+        return Table(file, stream, config)
+    # Invalid text becomes surrogates, so that the error can later name its row and column.
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+    return _JsonRows(file, io.TextIOWrapper(stream, encoding, errors), config.max_row_bytes)
 
 
 class _JsonRows:
-    """An iterator over the items of one JSON array, or over consecutive JSON values, in bounded
-    memory.
+    """An iterator over one JSON array, or over consecutive JSON values, in bounded memory.
 
-    `json.load` would hold the entire file in memory. `pyarrow.json` reads no top-level array,
-    rejects a column whose type varies between rows, turns text that looks like a date into a
-    timestamp, and fills absent fields with nulls. So this class moves a window over the text, and
-    the standard library's decoder parses each row in it.
+    It moves a window over the text, and the standard library's decoder parses each row in it.
+    `json.load` would hold the entire file. `pyarrow.json` reads no top-level array, rejects a
+    column whose type varies, and turns text into timestamps. ijson refuses the NaN that Python
+    writes, replaces invalid text with `?`, and names no line in its errors.
     """
 
     def __init__(self, file: Path, text: IO[str], max_row_bytes: int) -> None:
@@ -118,16 +103,13 @@ class _JsonRows:
         self._line, self._row_number = 1, 0
         self._decode = json.JSONDecoder(parse_float=WrittenFloat.parse).raw_decode
 
-    @property
-    def holds_objects(self) -> bool:
-        """Whether the text begins as JSON rows do, or is empty."""
-        return not self._peek() or bool(JSON_ROWS.match(self._window, self._offset))
-
     def __iter__(self) -> Iterator[LocatedRow]:
         if self._peek() not in ("[", "{", ""):
-            cause = f"It starts with {self._window[:40]!r}"
-            fix = "Convert it to one of those or, if it is a table, name it .csv or .tsv."
-            raise UserError(f"{self._file} is not Parquet, JSON or JSON Lines. {cause}. {fix}")
+            raise UserError(
+                f"{self._file} is not Parquet, JSON or JSON Lines. It starts with "
+                f"{self._window[:40]!r}. Convert it to one of those or, if it is a table, name it "
+                ".csv or .tsv."
+            )
         if self._peek() != "[":
             while self._peek():
                 yield self._read_row()
@@ -149,8 +131,7 @@ class _JsonRows:
             )
 
     def _place(self) -> str:
-        location = f"{self._file}, row {self._row_number}"
-        return location if self._line == self._row_number else f"{location} (line {self._line})"
+        return place(self._file, self._row_number, self._line)
 
     def _read_row(self) -> LocatedRow:
         self._row_number += 1
@@ -158,17 +139,16 @@ class _JsonRows:
             try:
                 value, end = self._decode(self._window, self._offset)
             except json.JSONDecodeError as error:
-                is_truncated = error.pos > len(
-                    self._window
-                ) - LONGEST_TOKEN or error.msg.startswith("Unterminated")
+                is_near_end = error.pos > len(self._window) - LONGEST_TOKEN
+                is_truncated = is_near_end or error.msg.startswith("Unterminated")
                 if is_truncated and len(self._window) - self._offset > self._limit:
                     raise too_large(self._place(), self._limit) from None
                 if is_truncated and self._read_more():
                     continue
                 near = self._window[max(error.pos - 20, self._offset) : error.pos + 20]
-                cause = f"{error.msg.removesuffix(' at')} near {near!r}"
                 raise UserError(
-                    f"{self._place()} is not valid JSON: {cause}. Fix or remove the row."
+                    f"{self._place()} is not valid JSON: {error.msg.removesuffix(' at')} near "
+                    f"{near!r}. Fix or remove the row."
                 ) from None
             except RecursionError:
                 raise too_deep(self._place()) from None
@@ -181,8 +161,7 @@ class _JsonRows:
             return location, value
 
     def _peek(self) -> str:
-        """Skip whitespace and return the next character, or an empty string at the end of the
-        file."""
+        """Skip whitespace and return the next character, or "" at the end of the file."""
         while True:
             self._advance(WHITESPACE.match(self._window, self._offset).end())  # type: ignore[union-attr]
             if self._offset < len(self._window) or not self._read_more():

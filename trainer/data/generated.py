@@ -4,6 +4,7 @@ Each function returns its rows by split, from a fixed seed.
 """
 
 import io
+import json
 import random
 
 from PIL import Image, ImageDraw
@@ -44,11 +45,8 @@ def countdown() -> dict[str, list[Row]]:
                 rng.shuffle(numbers)
                 prompt = COUNTDOWN_PROMPT.format(numbers=numbers, target=target)
                 truth = {"target": target, "numbers": numbers}
-                rows.append(
-                    verl_row(
-                        "countdown", prompt, truth, split=split, index=len(rows), solution=solution
-                    )
-                )
+                info = {"split": split, "index": len(rows), "solution": solution}
+                rows.append(verl_row("countdown", prompt, truth, **info))
     return splits
 
 
@@ -94,15 +92,15 @@ def products() -> dict[str, list[Row]]:
         a, b = (100 + part for part in divmod(pair, 900))
         question = f"What is {a} times {b}?"
         rows.append(verl_row("products", question, str(a * b), index=index))
-        call = f'<tool_call>{{"name": "calculate", "arguments": {{"expression": "{a} * {b}"}}}}</tool_call>'  # noqa: E501
-        # The assistant guesses in two of three conversations, so that RL has something left to
-        # learn.
-        guess = [("assistant", f"It is {a * b + rng.randint(1, 9999)}.")]
-        turns = (
-            guess
-            if index % 3
-            else [("assistant", call), ("tool", str(a * b)), ("assistant", f"It is {a * b}.")]
-        )
+        call = json.dumps({"name": "calculate", "arguments": {"expression": f"{a} * {b}"}})
+        calculated = [
+            ("assistant", f"<tool_call>{call}</tool_call>"),
+            ("tool", str(a * b)),
+            ("assistant", f"It is {a * b}."),
+        ]
+        guessed = [("assistant", f"It is {a * b + rng.randint(1, 9999)}.")]
+        # Two of three conversations guess, so that RL has something left to learn.
+        turns = guessed if index % 3 else calculated
         messages = [{"role": role, "content": text} for role, text in [("user", question), *turns]]
         conversations.append({"messages": messages})
     return {"sft": conversations[:256], "test": rows[256:320], "train": rows[320:]}

@@ -73,7 +73,6 @@ def _generator(name: str, written_options: str, size: int) -> tuple[dict[str, An
         options = {"seed": 0} | (yaml.safe_load(written_options) or {})
         return options, create_dataset(name, **options | {"size": size})
     except Exception as error:  # Each task checks its options in its own way.
-        example = f"'{name}:{{seed: 1}}'"
         raise UserError(
-            f"--task {name}: {first_line(error)}. Give its options as in {example}."
+            f"--task {name}: {first_line(error)}. Give its options as in '{name}:{{seed: 1}}'."
         ) from None

@@ -3,7 +3,7 @@
 import functools
 import re
 
-from config.schema import Config
+from config.schema import DataConfig
 from trainer.data.marks import MARK_COLUMNS
 from trainer.data.rows import BadRowError, Row, TypedRow
 from trainer.data.sft_layouts import LAYOUT_COLUMNS
@@ -22,9 +22,8 @@ class Headers:
     Others keep theirs.
     """
 
-    def __init__(self, config: Config) -> None:
-        data = config.data
-        if config.supervised:
+    def __init__(self, data: DataConfig, is_sft: bool = False) -> None:
+        if is_sft:
             own = [*LAYOUT_COLUMNS, *MARK_COLUMNS, data.messages_key, data.response_key]
             own += [data.tools_key, data.enable_thinking_key]
         else:
@@ -52,7 +51,8 @@ class Headers:
             if name in self._known or not (wanted := missing.get(folded(name))):
                 continue
             if wanted in sources:
-                both = f"{sources[wanted]!r} and {name!r}"
-                raise BadRowError(wanted, f"both {both} could be meant. Rename one.")
+                raise BadRowError(
+                    wanted, f"both {sources[wanted]!r} and {name!r} could be meant. Rename one."
+                )
             sources[wanted] = name
         return {name: wanted for wanted, name in sources.items()}

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import huggingface_hub as hub  # Its parts load when first used, after a command has set variables.
 import yaml
 
 from config.errors import UserError, first_line
@@ -26,9 +27,10 @@ FORMATS = {
     "jsonl": "json",
     "json": "json",
     "ndjson": "json",
+    "csv": "csv",
+    "tsv": "tsv",
 }
-FORMATS |= {"csv": "csv", "tsv": "tsv"}
-NOT_DATA = {"config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
+NOT_DATA = {CARD, "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
 KEYWORDS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "dev", "val"),
@@ -59,18 +61,29 @@ class HubDataset:
         if configs := self._configs():
             folder, splits = self._splits_of(self._chosen(configs, subset))
         else:
-            folder = self._subset_folder(subset)
+            folder = self._subset_folder(subset) if subset else ""
             splits = self._splits_by_names(folder)
             if self._matching(folder, own := [f"**/{split}[-.]*", f"**/{split}/**"]):
                 splits.setdefault(split, own)
         if split not in splits:
             raise self._error(f"it has no split {split}, only {', '.join(splits):.200}")
-        if not (names := _of_one_format(self._matching(folder, splits[split]))):
-            raise self._error(f"no Parquet, Arrow, JSON or CSV file matches {splits[split][0]}")
-        if self._listing_error:
-            self._require_all_shards(names)
+        names = self._data_files(folder, splits[split])
         if not configs:
             self._warn_of_several_subsets(names, split)
+        return self._download_all(names)
+
+    def files_matching(self, pattern: str) -> list[Path]:
+        """Download the files that a glob stands for, whatever the card says."""
+        return self._download_all(self._data_files("", [pattern]))
+
+    def _data_files(self, folder: str, patterns: list[str]) -> list[str]:
+        if not (names := _of_one_format(self._matching(folder, patterns))):
+            raise self._error(f"no Parquet, Arrow, JSON or CSV file matches {patterns[0]}")
+        if self._listing_error:
+            self._require_all_shards(names)
+        return names
+
+    def _download_all(self, names: list[str]) -> list[Path]:
         try:
             with ThreadPoolExecutor(8) as threads:
                 return list(threads.map(self._download, names))
@@ -80,10 +93,9 @@ class HubDataset:
 
     def _configs(self) -> dict[str, dict[str, Any]]:
         """Return the entries of the card's `configs` by their names."""
-        from huggingface_hub.repocard import metadata_load
-
         try:
-            metadata = (metadata_load(card) if (card := self._card()) else None) or {}
+            card = self._card()
+            metadata = (hub.metadata_load(card) or {}) if card else {}
             if CARD_OVERRIDES in self._names:
                 metadata |= yaml.safe_load(self._download(CARD_OVERRIDES).read_bytes()) or {}
             return {str(one["config_name"]): one for one in metadata.get("configs") or []}
@@ -91,7 +103,7 @@ class HubDataset:
             raise self._error(f"its card cannot be read: {first_line(error)}") from None
 
     def _card(self) -> Path | None:
-        from huggingface_hub import errors, try_to_load_from_cache
+        from huggingface_hub import errors
 
         if CARD not in self._names and not self._listing_error:
             return None
@@ -100,7 +112,7 @@ class HubDataset:
         except errors.LocalEntryNotFoundError:
             if CARD in self._names:
                 raise
-            if self._names and try_to_load_from_cache(filename=CARD, **self._where) is None:
+            if self._names and hub.try_to_load_from_cache(filename=CARD, **self._where) is None:
                 text = "its card is not in the cache, so its files are chosen by their names"
                 log.warning("warning: %s: %s.", self._repository, text)
         except errors.EntryNotFoundError:
@@ -113,10 +125,9 @@ class HubDataset:
             names = [name for name in names if name == "default" or configs[name].get("default")]
         if len(names) != 1 or names[0] not in configs:
             problem = f"has no subset {subset}" if subset else "has several subsets"
-            example = f"{self._repository}:{next(iter(configs))}@train"
             raise UserError(
                 f"{self._repository} {problem}. Name one of {', '.join(configs):.300}, as in "
-                f"{example}."
+                f"{self._repository}:{next(iter(configs))}@train."
             )
         config = configs[names[0]]
         if options := sorted(map(str, config.keys() - FOLLOWED_OPTIONS)):
@@ -140,9 +151,7 @@ class HubDataset:
                 "each entry of its card's data_files needs a split and a path"
             ) from None
 
-    def _subset_folder(self, subset: str | None) -> str:
-        if not subset:
-            return ""
+    def _subset_folder(self, subset: str) -> str:
         for folder in (subset, f"data/{subset}"):
             if self._matching(folder, ["**"]):
                 return folder
@@ -150,9 +159,8 @@ class HubDataset:
 
     def _splits_by_names(self, folder: str) -> Splits:
         """Return the splits of the first convention that any file follows."""
-        shards = (
-            SHARD.fullmatch(PurePosixPath(name).name) for name in self._matching(folder, ["data/*"])
-        )
+        in_data = self._matching(folder, ["data/*"])
+        shards = (SHARD.fullmatch(PurePosixPath(name).name) for name in in_data)
         if named := sorted({shard["stem"] for shard in shards if shard}):
             return {split: [f"data/{split}-{'[0-9]' * 5}-of-*"] for split in named}
         for forms in (FOLDER_PATTERNS, FILE_PATTERNS):
@@ -160,9 +168,8 @@ class HubDataset:
                 split: [form.format(word) for word in words for form in forms]
                 for split, words in KEYWORDS.items()
             }
-            if found := {
-                split: own for split, own in splits.items() if self._matching(folder, own)
-            }:
+            found = {split: own for split, own in splits.items() if self._matching(folder, own)}
+            if found:
                 return found
         return {"train": ["**"]}
 
@@ -173,37 +180,34 @@ class HubDataset:
             if not re.search(r"[*?\[]", pattern):
                 names.append(pattern)
                 continue
-            matches = filter(_regular_expression(pattern).fullmatch, self._names)
-            names += [name for name in matches if not _is_passed_over(name, pattern)]
+            # A hidden file counts only if the pattern asks for it.
+            names += [
+                name
+                for name in filter(_regular_expression(pattern).fullmatch, self._names)
+                if PurePosixPath(name).name not in NOT_DATA
+                and _hidden_parts(name) == _hidden_parts(pattern)
+            ]
         return list(dict.fromkeys(names))
 
     @cached_property
     def _names(self) -> list[str]:
         """The repository's files or, if the hub does not list them, those that are in the cache."""
-        from huggingface_hub import HfApi, snapshot_download
-
         try:
-            return sorted(HfApi().list_repo_files(**self._where))
+            return sorted(hub.HfApi().list_repo_files(**self._where))
         except Exception as error:
             self._listing_error = first_line(error)
         try:
-            folder = Path(
-                snapshot_download(**self._where, local_files_only=True, allow_patterns=[])
-            )
+            cached = hub.snapshot_download(**self._where, local_files_only=True, allow_patterns=[])
         except Exception:
             return []
-        return sorted(
-            file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()
-        )
+        files = filter(Path.is_file, Path(cached).rglob("*"))
+        return sorted(file.relative_to(cached).as_posix() for file in files)
 
     def _download(self, name: str) -> Path:
-        from huggingface_hub import hf_hub_download
-
-        return Path(hf_hub_download(filename=name, **self._where))
+        return Path(hub.hf_hub_download(filename=name, **self._where))
 
     def _require_all_shards(self, names: list[str]) -> None:
-        """Raise if an interrupted download has left only some of the numbered files in the
-        cache."""
+        """Raise if an interrupted download has left only some numbered files in the cache."""
         shards = Counter(
             shard.group("stem", "count") for shard in map(SHARD.fullmatch, names) if shard
         )
@@ -217,27 +221,15 @@ class HubDataset:
             {(folder.parent if folder.name == split else folder).name for folder in folders}
         )
         if len(subsets) > 1:
-            text = (
-                f"{self._repository}@{split} stands for the subsets {', '.join(subsets):.200} "
-                "together"
-            )
-            log.warning(
-                "warning: %s. To choose one, write %s:%s@%s.",
-                text,
-                self._repository,
-                subsets[-1],
-                split,
-            )
+            text = f"{self._repository}@{split} stands for the subsets {', '.join(subsets):.200}"
+            example = f"{self._repository}:{subsets[-1]}@{split}"
+            log.warning("warning: %s together. To choose one, write %s.", text, example)
 
     def _error(self, cause: str) -> UserError:
-        unlisted = (
-            f" Its files cannot be listed: {self._listing_error.rstrip('.')}."
-            if self._listing_error
-            else ""
-        )
-        return UserError(
-            f"The hub did not supply {self._repository} ({cause}).{unlisted} {self._fix}"
-        )
+        problem = f"The hub did not supply {self._repository} ({cause})."
+        if self._listing_error:
+            problem += f" Its files cannot be listed: {self._listing_error.rstrip('.')}."
+        return UserError(f"{problem} {self._fix}")
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -256,17 +248,9 @@ def _regular_expression(pattern: str) -> re.Pattern[str]:
     return re.compile("".join(translated))
 
 
-def _is_passed_over(name: str, pattern: str) -> bool:
-    """Return whether a file is about the data, or is hidden and the pattern does not ask for
-    that."""
-
-    def hidden_parts(path: str) -> int:
-        *folders, file = path.split("/")
-        return sum(folder.startswith((".", "__")) for folder in folders) + file.startswith(".")
-
-    return PurePosixPath(name).name in {CARD, *NOT_DATA} or hidden_parts(name) != hidden_parts(
-        pattern
-    )
+def _hidden_parts(path: str) -> int:
+    *folders, file = path.split("/")
+    return sum(folder.startswith((".", "__")) for folder in folders) + file.startswith(".")
 
 
 def _of_one_format(names: Iterable[str]) -> list[str]:

@@ -20,11 +20,8 @@ def identity_of(example: Example) -> bytes:
     texts = [message["content"] for message in example.messages if message["role"] != "assistant"]
     asked = "\0".join(texts).encode(errors="replace")
     for image in example.images:
-        asked += (
-            image.source
-            if isinstance(image.source, bytes)
-            else str(image.source).rpartition("/")[2].encode()
-        )
+        source = image.source
+        asked += source if isinstance(source, bytes) else source.name.encode()
     rest = [example.messages, example.data_source, example.ground_truth, example.extra_info]
     return identities_of([asked], [as_json(rest).encode()])
 

@@ -45,8 +45,7 @@ class ImageProcessing:
 
     @staticmethod
     def of(tokenizer: Tokenizer, data: DataConfig) -> "ImageProcessing | None":
-        """Return the preprocessing for the tokenizer's model, or None if the model takes no
-        images."""
+        """Return the preprocessing for the tokenizer's model, or None if it takes no images."""
         architecture = json.loads((tokenizer.folder / "config.json").read_bytes())
         layout = MODEL_SPECS.get(architecture.get("model_type"), ModelSpec()).images
         if not (layout and has_image_processor(tokenizer.folder)):
@@ -77,8 +76,7 @@ class ImageProcessing:
         return text
 
     def expand(self, ids: list[int], images: Sequence[StoredImage], location: str) -> list[int]:
-        """Replace the one token that the chat template wrote for each image with all of that
-        image's tokens."""
+        """Replace the one token that the template wrote for each image with all its tokens."""
         if ids.count(self.token_id) != len(images):
             raise UserError(
                 f"{location}: the prompt has {ids.count(self.token_id)} image token(s) for "
@@ -159,8 +157,7 @@ class ImageProcessing:
 
 
 class TileProcessing(ImageProcessing):
-    """The image preprocessing of SmolVLM, which cuts an image into square tiles and adds a tile of
-    the full image."""
+    """The preprocessing of SmolVLM: an image's square tiles, and one tile of all of it."""
 
     MARKER_TOKENS = (2, 1)
     NEEDS_CONTENT_PARTS = True
@@ -181,12 +178,8 @@ class TileProcessing(ImageProcessing):
         tile = "<image>" * (side // self._architecture.get("scale_factor", 2)) ** 2
         text = ""
         for row in range(rows):
-            text += (
-                "".join(
-                    f"{marker}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns)
-                )
-                + "\n"
-            )
+            tiles = (f"{marker}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
+            text += "".join(tiles) + "\n"
         if rows:
             text += "\n"
         return self._tokenizer.encode_rendered([f"{text}{marker}<global-img>{tile}{marker}"])[0]
@@ -196,8 +189,7 @@ class TileProcessing(ImageProcessing):
 
 
 class SquareProcessing(ImageProcessing):
-    """The image preprocessing of Gemma 3, which resizes every image to one square of a fixed number
-    of tokens."""
+    """The preprocessing of Gemma 3, which resizes every image to the same square."""
 
     def with_markers(self, text: str) -> str:
         # This is done in the text, since the line breaks may join their neighbours in one token.

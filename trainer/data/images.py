@@ -17,6 +17,7 @@ PLACEHOLDER = "<image>"
 SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 """The EXIF orientations that swap width and height."""
 MAX_ASPECT_RATIO = 100
+SOURCE_FIELDS = ("bytes", "image", "path", "image_url", "url")
 
 
 class BadImageError(ValueError):
@@ -33,17 +34,12 @@ class StoredImage(NamedTuple):
     def decode(self) -> Image.Image:
         """Return the image upright and in RGB, with white behind its transparent parts."""
         with _opened(self.source) as stored:
-            image = (
-                ImageOps.exif_transpose(stored)
-                if stored.format != "PNG" or "exif" in stored.info
-                else stored
-            )
+            image = ImageOps.exif_transpose(stored) if _may_have_exif(stored) else stored
             if image.mode.startswith("I"):  # Converting would clip 16-bit values.
                 image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
             if image.has_transparency_data:
-                image = Image.alpha_composite(
-                    Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-                )
+                white = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(white, image.convert("RGBA"))
             return image.convert("RGB").resize(self.size)
 
 
@@ -51,16 +47,16 @@ def read_image(value: Any, folders: list[Path]) -> StoredImage:
     """Validate and measure an image. A relative path is looked up in each of `folders` in turn."""
     source = _source(value, folders)
     with _opened(source) as image:
-        (width, height), is_png = image.size, image.format == "PNG"
+        width, height = image.size
         # Both ways find a damaged file at a fraction of the cost of decoding it in full.
-        if is_png:
+        if image.format == "PNG":
             image.verify()
         else:
             image.draft(None, (1, 1))
             image.load()
     with _opened(source) as image:
-        has_exif = not is_png or "exif" in image.info  # Asking a PNG that has none would decode it.
-        if has_exif and image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS_ORIENTATIONS:
+        exif = image.getexif() if _may_have_exif(image) else Image.Exif()
+        if exif.get(ExifTags.Base.Orientation) in SIDEWAYS_ORIENTATIONS:
             width, height = height, width
     # Image processors reject extreme aspect ratios.
     return StoredImage(
@@ -68,16 +64,13 @@ def read_image(value: Any, folders: list[Path]) -> StoredImage:
     )
 
 
+def _may_have_exif(image: Image.Image) -> bool:
+    return image.format != "PNG" or "exif" in image.info  # Asking a PNG without it would decode it.
+
+
 def _source(value: Any, folders: list[Path]) -> bytes | Path:
     while isinstance(value, dict):
-        value = next(
-            (
-                value[name]
-                for name in ("bytes", "image", "path", "image_url", "url")
-                if value.get(name)
-            ),
-            None,
-        )
+        value = next(filter(None, map(value.get, SOURCE_FIELDS)), None)
     if isinstance(value, Image.Image):
         image = value if value.mode in ("RGBA", "LA", "P", "I;16") else value.convert("RGB")
         image.save(file := io.BytesIO(), "PNG")
@@ -113,11 +106,8 @@ def _opened(source: bytes | Path) -> Iterator[Image.Image]:
             f"it has over {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels. Shrink it."
         ) from None
     except Exception as error:  # Each format's reader fails in its own way.
-        cause = (
-            "it is in no known format"
-            if isinstance(error, Image.UnidentifiedImageError)
-            else first_line(error)
-        )
+        is_unknown = isinstance(error, Image.UnidentifiedImageError)
+        cause = "it is in no known format" if is_unknown else first_line(error)
         raise BadImageError(
             f"it cannot be decoded ({cause}). Replace it, or remove the row."
         ) from None

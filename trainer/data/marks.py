@@ -44,14 +44,20 @@ def check_marks(messages: Messages, stored: Any, column: str) -> None:
         parts = message["content"] if isinstance(message.get("content"), list) else ()
         is_reply = ROLES.get(message["role"].strip().lower()) == "assistant"
         if is_reply and any(map(is_marked_untrained, parts)):
-            cure = "A turn is trained whole or not at all, so mark the message instead"
-            raise BadRowError(column, f"a part of a turn is marked as not to be trained. {cure}.")
+            raise BadRowError(
+                column,
+                "a part of a turn is marked as not to be trained. A turn is trained whole or not "
+                "at all, so mark the message instead.",
+            )
     for message in messages:
         for name in message.keys() & MARKS:
             if message["role"] == "assistant" and message[name] not in (0, 1):
                 no, yes = (0, 1) if name in TRAINED else (1, 0)
-                values = f"{no}, to leave it untrained, or {yes}, not {message[name]!r:.20}"
-                raise BadRowError(column, f"a turn's {name} must be {values}.")
+                raise BadRowError(
+                    column,
+                    f"a turn's {name} must be {no}, to leave it untrained, or {yes}, not "
+                    f"{message[name]!r:.20}.",
+                )
 
 
 def with_marks_of_columns(messages: Messages, row: Row) -> Messages:
@@ -62,8 +68,11 @@ def with_marks_of_columns(messages: Messages, row: Row) -> Messages:
             continue
         is_one_each = isinstance(marks, list) and len(marks) == len(messages)
         if not is_one_each or any(mark not in (0, 1) for mark in marks):
-            wanted = f"a 0 or a 1 for each of the {len(messages)} messages"
-            raise BadRowError(column, f"it must hold {wanted}. Mend it, or drop the column.")
+            raise BadRowError(
+                column,
+                f"it must hold a 0 or a 1 for each of the {len(messages)} messages. Mend it, or "
+                "drop the column.",
+            )
         pairs = zip(messages, marks, strict=True)
         messages = [message if mark else message | {"weight": 0} for message, mark in pairs]
     return messages

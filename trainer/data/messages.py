@@ -37,14 +37,10 @@ def read_messages(prompt: Any, column: str, template: str | None = None) -> Mess
             parse_stored(prompt, column) if is_stored else [{"role": "user", "content": prompt}]
         )
     if not isinstance(prompt, list) or not prompt:
-        hint = (
-            ' If pandas wrote the file by column, use orient="records".'
-            if isinstance(prompt, dict)
-            else ""
-        )
-        raise BadRowError(
-            column, f"it must be text or a list of messages, not {prompt!r:.60}.{hint}"
-        )
+        problem = f"it must be text or a list of messages, not {prompt!r:.60}."
+        if isinstance(prompt, dict):
+            problem += ' If pandas wrote the file by column, use orient="records".'
+        raise BadRowError(column, problem)
     messages = [_message(message, column) for message in prompt]
     if not any(message["content"].strip() for message in messages):
         raise BadRowError(column, "it is empty. Fill it in, or remove the row.")
@@ -134,13 +130,14 @@ def _tool_calls(message: dict[str, Any], column: str) -> list[dict[str, Any]]:
 
 
 def _render(file: str, prompt: str) -> str:
-    """Return a text prompt inside the template of `data.format_prompt`, which is a Jinja file as in
-    EasyR1."""
+    """Return a text prompt inside the Jinja file of `data.format_prompt`, as in EasyR1."""
     try:
         return _template(file).render(content=prompt)
     except (OSError, ValueError, jinja2.TemplateError) as error:
-        problem = f"{file} must be a Jinja file that uses content: {first_line(error)}"
-        raise UserError(f"data.format_prompt: {problem}") from None
+        raise UserError(
+            f"data.format_prompt: {file} must be a Jinja file that uses content: "
+            f"{first_line(error)}"
+        ) from None
 
 
 @cache

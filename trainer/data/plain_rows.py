@@ -88,19 +88,17 @@ class _Scoring(NamedTuple):
 
 
 class PlainRowCheck:
-    """A check that does with Arrow what `read_example`, `TemplateFit` and `identity_of` do with a
-    text-only row."""
+    """A check with Arrow of what `read_example`, `TemplateFit` and `identity_of` do to a row."""
 
     def __init__(self, config: Config, fit: TemplateFit, accepts_images: bool) -> None:
         self._config = config
         self._data = config.data
         self._fit = fit
         self._accepts_images = accepts_images
-        self._headers = Headers(config)
+        self._headers = Headers(config.data)
 
     def plain_rows(self, block: Block) -> PlainRows | None:
-        """Return the block divided into plain rows and others, or None if all must be parsed at
-        once."""
+        """Return the block divided into plain rows and others, or None if it has no plain one."""
         with suppress(_UnusualError, *CONVERSION_ERRORS):
             return self._divided(block, self._convertible(pa.concat_batches(block.batches)))
         return None
@@ -117,27 +115,10 @@ class PlainRowCheck:
         is_plain &= self._has_only_text(columns, count)
         _require(is_plain.any())
         scoring = self._scoring(columns, count)
-        messages = json_lists(json_object(chats.fields), chats.offsets)
-        extra_info = json_object(scoring.extra_info)
-        contents = joined(
-            [
-                "[",
-                *messages,
-                ", ",
-                *json_of(scoring.sources),
-                ", ",
-                scoring.truths,
-                ", ",
-                *extra_info,
-                "]",
-            ]
-        )
-        sizes = (
-            _lengths(contents) + len(os.fsencode(origin.file)) + len(self._data.answer_key or "")
-        )
-        is_plain &= scoring.is_good & (
-            PICKLE_GROWTH * sizes + PICKLE_OVERHEAD <= self._data.max_row_bytes
-        )
+        contents = _contents(chats, scoring)
+        name_bytes = len(os.fsencode(origin.file)) + len(self._data.answer_key or "")
+        pickle_bytes = PICKLE_GROWTH * (_lengths(contents) + name_bytes) + PICKLE_OVERHEAD
+        is_plain &= scoring.is_good & (pickle_bytes <= self._data.max_row_bytes)
         # The store learns of the data sources and styles from parsed rows, so the first of each
         # kind is parsed.
         candidates = np.flatnonzero(is_plain)
@@ -156,8 +137,7 @@ class PlainRowCheck:
         )
 
     def _convertible(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """Return the batch in types that Python has, or raise unless every value can be
-        converted."""
+        """Return the batch in types that Python has, or raise if a value cannot be converted."""
         columns = [readable(column) for column in batch.columns]
         columns = [
             column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
@@ -171,8 +151,7 @@ class PlainRowCheck:
         return batch
 
     def _chats(self, columns: Columns) -> tuple[_Chats, Array]:
-        """Return the messages, and for each row whether they need no change and pass the chat
-        template."""
+        """Return the messages, and for each row whether the template takes them as they are."""
         _require(self._data.prompt_key in columns)
         prompts = columns[self._data.prompt_key]
         if is_text(prompts.type):
@@ -206,15 +185,13 @@ class PlainRowCheck:
         return chats, is_plain & _is_in(shapes, tuple(kept))
 
     def _has_only_text(self, columns: Columns, count: int) -> Array:
-        """Return for each row whether it has no image, no video, no system column and no wish for
-        another agent."""
+        """Return for each row whether it has no image, video, system column or other agent."""
         data, is_plain = self._data, np.ones(count, bool)
         for name in columns.keys() & {data.image_key, data.video_key, data.system_key or ""}:
             is_plain &= _is_empty(columns[name])
         if data.agent_name_key and data.agent_name_key in columns:
-            is_plain &= ~_each(
-                columns[data.agent_name_key], lambda name: agent_problem(name, self._config)
-            )
+            agents = columns[data.agent_name_key]
+            is_plain &= ~_each(agents, lambda name: agent_problem(name, self._config.rollout))
         return is_plain
 
     def _scoring(self, columns: Columns, count: int) -> _Scoring:
@@ -232,16 +209,13 @@ class PlainRowCheck:
         if is_text(answers.type):
             lacks_truth |= ~_mask(pc.match_substring_regex(answers, NOT_BLANK))
         styles = reward_model.get(data.reward_style_key, nulls) if data.reward_style_key else nulls
-        by_model = _each(styles, lambda style: uses_reward_model(style, config))
+        by_model = _each(styles, lambda style: uses_reward_model(style, config.reward))
         is_good = ~lacks_truth | by_model | config.has_own_judge
-        is_good &= ~_each(styles, lambda style: style_problem(style, config))
+        is_good &= ~_each(styles, lambda style: style_problem(style, config.reward))
 
         sources = others.pop(data.reward_fn_key, nulls)
-        _require(
-            is_text(sources.type)
-            or pa.types.is_integer(sources.type)
-            or pa.types.is_null(sources.type)
-        )
+        kind = sources.type
+        _require(is_text(kind) or pa.types.is_integer(kind) or pa.types.is_null(kind))
         sources = sources.cast(pa.string()).fill_null(DEFAULT_SOURCE)
         kinds = 4 * sources.dictionary_encode().indices.to_numpy() + 2 * by_model + lacks_truth
 
@@ -282,13 +256,8 @@ def _depth(kind: pa.DataType) -> int:
     if is_list(kind):
         return 1 + _depth(kind.value_type)
     is_bytes = types.is_binary(kind) or types.is_large_binary(kind)
-    _require(
-        is_text(kind)
-        or is_bytes
-        or types.is_primitive(kind)
-        or types.is_null(kind)
-        or types.is_decimal(kind)
-    )
+    is_scalar = types.is_primitive(kind) or types.is_null(kind) or types.is_decimal(kind)
+    _require(is_text(kind) or is_bytes or is_scalar)
     return 0
 
 
@@ -301,6 +270,14 @@ def _convert_times(column: pa.Array) -> None:
         _convert_times(column.flatten())
     elif pa.types.is_temporal(column.type):
         python_values(column)
+
+
+def _contents(chats: _Chats, scoring: _Scoring) -> pa.Array:
+    """Return the JSON of each row from which the second half of its identity is made."""
+    messages = json_lists(json_object(chats.fields), chats.offsets)
+    sources = json_of(scoring.sources)
+    extra_info = json_object(scoring.extra_info)
+    return joined(["[", *messages, ", ", *sources, ", ", scoring.truths, ", ", *extra_info, "]"])
 
 
 def _asked(chats: _Chats) -> pa.Array:

@@ -1,7 +1,6 @@
-"""Select the rows of a training or validation split, and make sure that they fit the length
-limit."""
+"""Select the rows of a split, and make sure that they fit the length limit."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +13,7 @@ from rollout.batch import Array, Prompt
 from trainer.console.bars import bar
 from trainer.data.encoding import PromptEncoder, truncate
 from trainer.data.examples import Example
+from trainer.data.images import StoredImage
 from trainer.data.store import ExampleStore
 
 # Without data.filter_overlong_prompts, only this many of the longest rows are measured at the
@@ -51,9 +51,8 @@ class PromptSet:
             subset = (
                 f", {chosen:,} chosen by data.{split}_max_samples" if chosen < len(rows) else ""
             )
-            self._notes.insert(
-                0, f"{len(rows):,} rows read{subset}, {chosen - len(self):,} dropped."
-            )
+            dropped = chosen - len(self)
+            self._notes.insert(0, f"{len(rows):,} rows read{subset}, {dropped:,} dropped.")
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -62,8 +61,7 @@ class PromptSet:
         return self._clipped(self.store[self._rows[row]])
 
     def row_in_data(self, row: int) -> int:
-        """Return a row's index among all rows of its files, from 0, whichever rows were dropped or
-        shuffled."""
+        """Return a row's index among all rows of its files, from 0, even if some were dropped."""
         return int(self._rows[row])
 
     def identities(self, rows: list[int] | slice = slice(None)) -> Array:
@@ -71,13 +69,11 @@ class PromptSet:
         return self.store.identities[self._rows[rows]]
 
     def data_sets(self, rows: list[int] | slice = slice(None)) -> Array:
-        """Return for these rows, or for all, which entry of the config's list of files each has
-        come from."""
+        """Return for these rows, or for all, the entry of the list of files that each is from."""
         return np.searchsorted(self.store.data_set_ends, self._rows[rows], side="right")
 
     def source_names(self, rows: list[int]) -> list[str] | None:
-        """Return the names under which these rows' metrics are logged, or None if all rows would
-        have the same."""
+        """Return the names under which these rows' metrics are logged, or None if all share one."""
         if len(self.store.sources) > 1:
             return [self[row].data_source for row in rows]
         if not self._config.train_weights:
@@ -92,15 +88,11 @@ class PromptSet:
         return self.store.styles == {"rule"}
 
     def encode(self, examples: list[Example]) -> list[list[int]]:
-        """Return each example's token ids, truncated to the limit if `data.truncation` allows
-        it."""
+        """Return each example's token ids, truncated if `data.truncation` allows it."""
         encoded = self.encoder.encode(examples)
         for example, ids in zip(examples, encoded, strict=True):
             if len(ids) > self.limit:
-                self._reject_overlong(example, len(ids))
-                kept = self.encoder.kept_positions(
-                    ids, example.images, self.limit, example.location
-                )
+                kept = self._kept_positions(example, ids, example.images)
                 ids[:] = [ids[position] for position in kept]
         return encoded
 
@@ -109,17 +101,11 @@ class PromptSet:
 
         `rows` maps each group id to its row, and `examples` are those rows.
         """
-        parts = zip(
-            rows.items(),
-            examples,
-            self.encode(examples),
-            self.encoder.image_inputs(examples),
-            strict=True,
-        )
+        encoded = zip(self.encode(examples), self.encoder.image_inputs(examples), strict=True)
         prompts = []
-        for (group_id, row), example, ids, image_inputs in parts:
+        for group_id, example, (ids, image_inputs) in zip(rows, examples, encoded, strict=True):
             images = self.encoder.with_positions(image_inputs, ids, example.images)
-            prompts.append(Prompt(group_id, np.array(ids, dtype=np.int32), row, images))
+            prompts.append(Prompt(group_id, np.array(ids, dtype=np.int32), rows[group_id], images))
         return prompts
 
     def first_as_text(self) -> tuple[str, int]:
@@ -128,8 +114,7 @@ class PromptSet:
         return self.tokenizer.backend.decode(first), len(first)
 
     def sampled_lengths(self) -> Array:
-        """Return token counts before dropping or truncation: of all rows if all were measured, else
-        of a sample."""
+        """Return the token counts of all rows, or of a sample, before any is dropped or cut."""
         if not self._is_large:
             return self._lengths
         if self._config.filter_overlong_prompts:
@@ -170,8 +155,7 @@ class PromptSet:
         return np.array(lengths, int)
 
     def _length_if_huge(self, example: Example) -> int:
-        """Return the fewest tokens that a huge row can have if those are too many, and otherwise
-        0."""
+        """Return the fewest tokens that a huge row can have if those are too many, or else 0."""
         characters = sum(
             len(str(value)) for message in example.messages for value in message.values()
         )
@@ -180,11 +164,8 @@ class PromptSet:
 
     def _clipped(self, example: Example) -> Example:
         """Cut the middle out of a huge message. Both ends keep more than truncation will."""
-        if (
-            self._config.truncation == "error"
-            or example.images
-            or not self._length_if_huge(example)
-        ):
+        may_be_cut = self._config.truncation != "error" and not example.images
+        if not (may_be_cut and self._length_if_huge(example)):
             return example
         kept = 2 * (self.limit + 1) * self.tokenizer.longest_token
         clipped = [
@@ -197,11 +178,9 @@ class PromptSet:
         return self.encoder.token_counts(examples, exact_above)
 
     def _measure(self) -> tuple[Array, list[str]]:
-        """Measure the rows, or the longest of them, and drop, truncate or reject those over the
-        limit.
+        """Measure the rows, or the longest, and drop, truncate or reject those over the limit.
 
-        Return the token counts from before any row was dropped or truncated, and the notes for the
-        user.
+        Return the token counts from before that, and the notes for the user.
         """
         config, chosen = self._config, len(self._rows)
         sizes = np.asarray(self.store.prompt_bytes)[self._rows]
@@ -237,13 +216,26 @@ class PromptSet:
         return lengths, notes
 
     def _check_truncation(self, example: Example) -> None:
-        """Raise now, and not in the middle of the run, if this example cannot be truncated to the
-        limit."""
+        """Raise now, and not in the middle of the run, if this example cannot be truncated."""
         self.encode([example])
 
-    def _reject_overlong(self, example: Example, length: int) -> None:
-        if length > self.limit and self._config.truncation == "error":
-            raise StopError(self._overlong_message(1, example, length))
+    def _kept_positions(
+        self, example: Example, ids: list[int], images: Sequence[StoredImage]
+    ) -> list[int]:
+        """Return the positions in overlong `ids` that truncation keeps. It never cuts an image."""
+        if self._config.truncation == "error":
+            raise StopError(self._overlong_message(1, example, len(ids)))
+        processing = self.encoder.images
+        in_images = processing.image_span_positions(ids, images) if processing and images else set()
+        if len(in_images) >= self.limit:
+            raise StopError(
+                f"{example.location}: its images alone take {len(in_images)} tokens, and "
+                f"{self.limit} are allowed. Lower data.max_pixels, raise the limit, or set "
+                "data.filter_overlong_prompts=true."
+            )
+        in_text = [index for index in range(len(ids)) if index not in in_images]
+        kept_text = truncate(in_text, self.limit - len(in_images), self._config.truncation)
+        return sorted([*in_images, *kept_text])
 
     def _overlong_message(self, count: int, first: Example, longest: int) -> str:
         column = f", column {self._config.prompt_key}" if self.NOUN == "prompt" else ""

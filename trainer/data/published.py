@@ -5,6 +5,7 @@ Each keeps its own licence.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from config.errors import UserError
@@ -13,14 +14,10 @@ from config.schema import DataConfig
 from reward.scorers.boxes import last_boxed
 from trainer.data.examples import verl_row
 from trainer.data.files import read_rows
-from trainer.data.locations import hub_files
-from trainer.data.rows import BadRowError, Row, column_with_bad_text
+from trainer.data.hub import HubDataset
+from trainer.data.rows import SURROGATE, Row
 
 SUFFIXES = (".parquet", ".jsonl", ".json", ".gz")
-SDPO_SOURCE_HINT = (
-    "Name its folder in a copy of github.com/lasgroup/SDPO with --source: the one that holds "
-    "train.json."
-)
 BOXED_INSTRUCTION = "Reason step by step, and put the final answer in \\boxed{}."
 
 
@@ -30,8 +27,7 @@ class DataSet:
 
     data_source: str
     on_hub: dict[str, tuple[str, str]]
-    """The repository and file pattern of each split. It is empty for a data set that is published
-    elsewhere."""
+    """The repository and file pattern of each split, if the data set is on the hub."""
     question: str
     """The column that holds the question."""
     solution: str
@@ -44,11 +40,14 @@ class DataSet:
     def build(self, source: Path | None) -> dict[str, list[Row]]:
         """Return the rows by split, from the folder `source` or else from the hub."""
         if source is None and not self.on_hub:
-            raise UserError(f"{self.data_source} is not on the hub. {SDPO_SOURCE_HINT}")
+            raise UserError(
+                f"{self.data_source} is not on the hub. Name its folder in a copy of "
+                "github.com/lasgroup/SDPO with --source: the one that holds train.json."
+            )
         if source is None:
             fix = "Download it elsewhere, and name it with --source."
             files = {
-                split: hub_files(name, [pattern], fix)
+                split: HubDataset(name, None, fix).files_matching(pattern)
                 for split, (name, pattern) in self.on_hub.items()
             }
         else:
@@ -66,15 +65,9 @@ class DataSet:
 
     def _rows(self, split: str, files: list[Path]) -> list[Row]:
         rows: list[Row] = []
-        for location, item in (
-            placed for file in files for placed in read_rows(file, DataConfig())
-        ):
-            try:
-                question, solution = (
-                    _text(item, column) for column in (self.question, self.solution)
-                )
-            except BadRowError as error:
-                raise UserError(f"{location}, {error}") from None
+        for location, item in chain.from_iterable(read_rows(file, DataConfig()) for file in files):
+            question = _text(item, self.question, location)
+            solution = _text(item, self.solution, location)
             if not (answer := self.final_answer(solution)):
                 log.warning("%s has no final answer, and is left out.", location)
                 continue
@@ -89,24 +82,26 @@ class DataSet:
                 answer=solution,
             )
             if isinstance(system := item.get("system"), str) and system.strip():
-                row["prompt"].insert(0, {"role": "system", "content": _text(item, "system")})
+                row["prompt"].insert(
+                    0, {"role": "system", "content": _text(item, "system", location)}
+                )
             rows.append(row | {"images": item["images"]} if "images" in item else row)
         if not rows:
             raise UserError(f"There are no usable rows in {files[0]}.")
         return rows
 
 
-def _text(item: object, column: str) -> str:
+def _text(item: object, column: str, location: str) -> str:
+    place = f"{location}, column {column}"
     if not isinstance(item, dict) or not isinstance(item.get(column), str | int | float):
-        raise BadRowError(column, "it is missing. Are these the files of this data set?")
-    if column_with_bad_text({column: item[column]}):
-        raise BadRowError(column, "it is not valid Unicode. Save the file as UTF-8.")
+        raise UserError(f"{place}: it is missing. Are these the files of this data set?")
+    if SURROGATE.search(str(item[column])):
+        raise UserError(f"{place}: it is not valid Unicode. Save the file as UTF-8.")
     return str(item[column])
 
 
 def _in_folder(folder: Path, split: str, hub_pattern: str) -> list[Path]:
-    """Return the files that are named after the split, or else those in a copy of the training
-    split's repository."""
+    """Return the files named after the split, or else those in a copy of the repository."""
     patterns = [f"{split}.*", f"{split}-*"]
     if split == "train" or split in hub_pattern:
         patterns.append(hub_pattern)

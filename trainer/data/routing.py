@@ -3,14 +3,14 @@
 from typing import Any
 
 from config.errors import suggestion
-from config.schema import REWARD_MODEL, ROLLOUT, Config
+from config.schema import REWARD_MODEL, ROLLOUT, RewardConfig, RolloutConfig
 
 TOOL_AGENT, SINGLE_TURN_AGENT = BUILT_IN_AGENTS = ("tool_agent", "single_turn_agent")
 
 
-def agent_problem(name: Any, config: Config) -> str | None:
+def agent_problem(name: Any, rollout: RolloutConfig) -> str | None:
     """Return why a row with this `agent_name` would be played by another agent, if it would."""
-    rollout, agent = config.rollout, config.rollout.agent
+    agent = rollout.agent
     if not is_given(name) or (agent.path and name == agent.name):
         return None
     if agent.is_custom:
@@ -23,23 +23,27 @@ def agent_problem(name: Any, config: Config) -> str | None:
         cure = f"{hint} Write {' or '.join(BUILT_IN_AGENTS)}, or {own}".strip()
     elif name == TOOL_AGENT and not rollout.has_tools:
         cause = "the run has no tools"
-        files = "function_tool_path, tool_config_path or mcp_config_path"
-        cure = f"Set {ROLLOUT}.multi_turn.enable=true, and name them in its {files}"
+        cure = (
+            f"Set {ROLLOUT}.multi_turn.enable=true, and name them in its function_tool_path, "
+            "tool_config_path or mcp_config_path"
+        )
     else:
         return None
-    ignore = "set data.agent_name_key=null to ignore the column in all rows"
-    return f"the row asks for the agent {name!r:.60}, but {cause}. {cure}, or {ignore}."
+    return (
+        f"the row asks for the agent {name!r:.60}, but {cause}. {cure}, or set "
+        "data.agent_name_key=null to ignore the column in all rows."
+    )
 
 
-def uses_tools(name: Any, config: Config) -> bool:
+def uses_tools(name: Any, rollout: RolloutConfig) -> bool:
     """Return whether a row with this `agent_name` is offered the run's tools."""
-    agent = name if is_given(name) else config.rollout.agent.default_agent_loop
-    return config.rollout.has_tools and agent != SINGLE_TURN_AGENT
+    agent = name if is_given(name) else rollout.agent.default_agent_loop
+    return rollout.has_tools and agent != SINGLE_TURN_AGENT
 
 
-def style_problem(style: Any, config: Config) -> str | None:
+def style_problem(style: Any, reward: RewardConfig) -> str | None:
     """Return why a row with this `reward_model.style` would get another scorer, if it would."""
-    if str(style).strip().lower() != "model" or config.reward.reward_model.enable:
+    if str(style).strip().lower() != "model" or reward.reward_model.enable:
         return None
     return (
         f"the row asks for a reward model, but the run has none. Set {REWARD_MODEL}.enable=true "
@@ -47,10 +51,10 @@ def style_problem(style: Any, config: Config) -> str | None:
     )
 
 
-def uses_reward_model(style: Any, config: Config) -> bool:
+def uses_reward_model(style: Any, reward: RewardConfig) -> bool:
     """Return whether the reward model scores a row of this style."""
     # Published data also has styles such as rule-lighteval/MATH_v2.
-    return config.reward.reward_model.enable and not str(style).strip().lower().startswith("rule")
+    return reward.reward_model.enable and not str(style).strip().lower().startswith("rule")
 
 
 def is_given(value: Any) -> bool:

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from config.errors import UserError, suggestion
@@ -87,8 +88,11 @@ def column_of(row: Row, column: str, key: str) -> Any:
     """
     if column not in row:
         names = [str(name) for name in row]
-        hint = f"{suggestion(column, names)} The row has {', '.join(names):.200}; see {key}."
-        raise BadRowError(column, f"it is missing.{hint}")
+        raise BadRowError(
+            column,
+            f"it is missing.{suggestion(column, names)} The row has {', '.join(names):.200}; see "
+            f"{key}.",
+        )
     return row[column]
 
 
@@ -109,6 +113,11 @@ def parse_stored(text: str, column: str) -> Any:
     if depth_exceeds([value], DEEPEST_STORED + 1):
         raise too_deep
     return value
+
+
+def place(file: Path, row: int, line: int) -> str:
+    """Return the location of a row in a text file, with its line if that has another number."""
+    return f"{file}, row {row}" if line == row else f"{file}, row {row} (line {line})"
 
 
 def too_large(location: str, limit: int) -> UserError:

@@ -1,5 +1,4 @@
-"""Translate the usual layouts of SFT rows into messages: ShareGPT, Alpaca, and TRL's prompt and
-completion."""
+"""Translate the usual layouts of SFT rows into messages: ShareGPT's, Alpaca's and TRL's."""
 
 import json
 import re
@@ -15,22 +14,18 @@ ASSISTANTS_ROLE = re.compile(rf"""["']role["']\s*:\s*["']({ASSISTANT})["']""", r
 
 
 def messages_in_known_layout(row: Row, template: str | None) -> tuple[str, list[Any]] | None:
-    """Return the column to name in errors and the row's messages, or None if the row has none of
-    these layouts."""
+    """Return the column to name in errors and the messages, if the row has one of the layouts."""
     if row.get("conversations") is not None:
         turns = structured(row["conversations"], "conversations")
         if not isinstance(turns, list):
             raise BadRowError("conversations", f"it must be a list of turns, not {turns!r:.60}.")
         return "conversations", list(map(_from_sharegpt, turns))
     if "instruction" in row and "output" in row:
-        question = "\n\n".join(
-            filter(None, (as_text(row.get(name), name, row) for name in ("instruction", "input")))
-        )
+        parts = (as_text(row.get(name), name, row) for name in ("instruction", "input"))
+        question = "\n\n".join(filter(None, parts))
         history = structured(row.get("history"), "history") or []
-        if not (
-            isinstance(history, list)
-            and all(isinstance(pair, list) and len(pair) == 2 for pair in history)
-        ):
+        pairs = history if isinstance(history, list) else [None]
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             raise BadRowError(
                 "history", "it must be a list of pairs, each of an instruction and its output."
             )
@@ -69,8 +64,11 @@ def as_text(value: Any, column: str, row: Row) -> Any:
     if isinstance(value, WrittenFloat):
         return value.text
     if isinstance(value, float) and value.is_integer() and isinstance(row, TypedRow):
-        doubt = f"its type is float, so {value} may have been written as {int(value)}"
-        raise BadRowError(column, f"{doubt}. Store the column as text.")
+        raise BadRowError(
+            column,
+            f"its type is float, so {value} may have been written as {int(value)}. Store the "
+            "column as text.",
+        )
     return json.dumps(value) if isinstance(value, int | float) else value
 
 

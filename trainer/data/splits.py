@@ -1,6 +1,5 @@
 """Load the training and validation splits from the files that the config names."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -47,23 +46,16 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
             config.rollout.agent.pass_env,
         )
     encoder = PromptEncoder(data, tokenizer, ImageProcessing.of(tokenizer, data), tools)
-    fit = TemplateFit(encoder, config)
+    fit = TemplateFit(encoder, config.supervised)
     read_row = _row_reader(config, encoder, fit)
-    check = (
-        None
-        if config.supervised
-        else PlainRowCheck(config, fit, accepts_images=bool(encoder.images))
-    )
+    check = None if config.supervised else PlainRowCheck(config, fit, bool(encoder.images))
     stores, problems = [], []
     train_files = [] if config.trainer.val_only and not data.val_fraction else data.train_files
     for key, patterns in (("data.train_files", train_files), ("data.val_files", data.val_files)):
         try:
             with bar("reading data") as show:
-                stores.append(
-                    ExampleStore(
-                        _data_sets(patterns, key, data, tokenizer, show), data, read_row, check
-                    )
-                )
+                data_sets = _data_sets(patterns, key, data, tokenizer, show)
+                stores.append(ExampleStore(data_sets, data, read_row, check))
             if patterns and not len(stores[-1]):
                 problems.append(f"{key}: there are no rows in {', '.join(patterns)}.")
         except UserError as error:
@@ -71,22 +63,23 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
     if problems:
         raise UserError(*dict.fromkeys(problems))
     training, validation = stores
-    training_rows, validation_rows = np.arange(len(training)), np.arange(len(validation))
-    if data.val_fraction:
-        held_out = max(1, round(data.val_fraction * len(training)))
-        order = np.random.default_rng(data.seed or 0).permutation(len(training))
-        validation = training
-        validation_rows = np.sort(order[:held_out])
-        training_rows = np.sort(order[held_out:])
-    training_split = split_class("train", training, training_rows, encoder)
-    return training_split, split_class("val", validation, validation_rows, encoder)
+    if not data.val_fraction:
+        return (
+            split_class("train", training, np.arange(len(training)), encoder),
+            split_class("val", validation, np.arange(len(validation)), encoder),
+        )
+    order = np.random.default_rng(data.seed or 0).permutation(len(training))
+    held_out = order[: max(1, round(data.val_fraction * len(training)))]
+    return _divided(split_class, training, held_out.tolist(), encoder)
 
 
 def _row_reader(
     config: Config, encoder: PromptEncoder, fit: TemplateFit
 ) -> Callable[[str, Row], Example]:
     """Return the function that turns a row of any file, with its location, into an example."""
-    data, headers, unread = config.data, Headers(config), UnreadFields(encoder)
+    data = config.data
+    headers = Headers(data, config.supervised)
+    unread = UnreadFields(encoder)
     if config.supervised:
         columns = [data.messages_key, data.prompt_key, data.response_key, *CONVERSATION_COLUMNS]
         read, structs = read_demonstration, ToolStructs(columns, data.tools_key)
@@ -109,36 +102,35 @@ def _data_sets(
     """Return the rows of each pattern. A user's class reads them all as one data set."""
     if config.custom_cls.path and patterns:
         return [custom_rows(patterns, config, tokenizer.backend, show)]
-    files_by_pattern = [find_files([pattern], key) for pattern in patterns]
+    files_by_pattern = [find_files(pattern, key) for pattern in patterns]
+    file_count = sum(map(len, files_by_pattern))
     files_done = itertools.count()
 
     def rows_of(files: list[Path]) -> Iterator[LocatedRow | Block]:
-        for file in files:
-            yield from read_parts(
-                file, config, functools.partial(show_within_file, next(files_done))
-            )
-
-    def show_within_file(done: int, fraction: float) -> None:
-        show((done + fraction) / sum(map(len, files_by_pattern)))
+        for file, done in zip(files, files_done, strict=False):
+            yield from read_parts(file, config, lambda part: show((done + part) / file_count))  # noqa: B023
 
     return list(map(rows_of, files_by_pattern))
 
 
 def held_out_rows(validation: PromptSet) -> str:
-    """Return the identities of the rows that `data.val_fraction` has held out, as text for a
-    checkpoint."""
+    """Return the identities of the rows that `data.val_fraction` has held out, as text."""
     return validation.store.identities[validation.all_rows].tobytes().hex()
 
 
 def split_as_before(training: PromptSet, held_out: str) -> tuple[PromptSet, PromptSet]:
-    """Split the training files again, and hold out those of `held_out_rows` that they still
-    have."""
-    store, split_class = training.store, type(training)
-    found = locate(
-        np.frombuffer(bytes.fromhex(held_out), IDENTITY), store.identities, distinct=True
-    )
-    is_held_out = np.isin(np.arange(len(store)), [row for row in found if row is not None])
+    """Split the training files again, and hold out those of `held_out_rows` that remain."""
+    wanted = np.frombuffer(bytes.fromhex(held_out), IDENTITY)
+    found = locate(wanted, training.store.identities, distinct=True)
+    rows = [row for row in found if row is not None]
+    return _divided(type(training), training.store, rows, training.encoder)
+
+
+def _divided(
+    split_class: type[PromptSet], store: ExampleStore, held_out: list[int], encoder: PromptEncoder
+) -> tuple[PromptSet, PromptSet]:
+    is_held_out = np.isin(np.arange(len(store)), held_out)
     return (
-        split_class("train", store, np.flatnonzero(~is_held_out), training.encoder),
-        split_class("val", store, np.flatnonzero(is_held_out), training.encoder),
+        split_class("train", store, np.flatnonzero(~is_held_out), encoder),
+        split_class("val", store, np.flatnonzero(is_held_out), encoder),
     )

@@ -1,6 +1,6 @@
-"""Validate every row once and keep it in a temporary file, so that memory holds only a few numbers
-per row."""
+"""Validate every row once and keep it on disk, so that memory holds a few numbers per row."""
 
+import itertools
 import pickle
 import tempfile
 from array import array
@@ -51,11 +51,9 @@ class ExampleStore:
         self._entries = array("q")
         """The index of each row in the file."""
         self.prompt_bytes = array("q")
-        """The size of each row's text and images, which estimates its length without tokenizing
-        it."""
+        """The size of each row's text and images, which estimates its length in tokens."""
         self.first_location_of_source: dict[str, str] = {}
-        """The location of the first row of each data source, among the rows that a reward function
-        scores."""
+        """The first row of each data source, among those that a reward function scores."""
         self._identities = bytearray()
         self.has_images = False
         self.styles: set[str] = set()
@@ -108,42 +106,36 @@ class ExampleStore:
         """Add a block's plain rows and the others, in the order of their file."""
         entries = self._file.add_columns(plain.origin, plain.columns, plain.numbers)
 
-        def add_plain(start: int, end: int) -> None:
-            self._entries.frombytes(entries[start:end].tobytes())
-            self._identities += plain.identities[start:end].tobytes()
-            self.prompt_bytes.frombytes(plain.prompt_bytes[start:end].tobytes())
-
         added = 0
-        for plain_before, row in plain.others:
-            add_plain(added, plain_before)
-            self._add_all([row], problems)
+        # The last pair has no row, and adds the plain rows that follow all others.
+        for plain_before, row in itertools.chain(plain.others, [(len(entries), None)]):
+            self._entries.frombytes(entries[added:plain_before].tobytes())
+            self._identities += plain.identities[added:plain_before].tobytes()
+            self.prompt_bytes.frombytes(plain.prompt_bytes[added:plain_before].tobytes())
+            self._add_all([row] if row else [], problems)
             added = plain_before
-        add_plain(added, len(entries))
 
     def _add_all(self, rows: Iterable[LocatedRow], problems: list[str]) -> None:
         for location, row in rows:
             try:
-                self._add(location, row, self._config)
+                self._add(location, row)
             except BadRowError as error:
                 problems.append(f"{location}, {error}")
             if len(problems) == BAD_ROWS_SHOWN:
                 raise UserError(f"Reading stopped after {BAD_ROWS_SHOWN} bad rows.")
 
-    def _add(self, location: str, row: object, config: DataConfig) -> None:
+    def _add(self, location: str, row: object) -> None:
         if not isinstance(row, dict):
             raise UserError(f"{location} must be an object with named columns, not {row!r:.60}.")
-        if depth_exceeds(row, config.max_row_depth):
+        if depth_exceeds(row, self._config.max_row_depth):
             raise too_deep(location)
         example = self._read(location, row)
         stored = pickle.dumps(tuple(example))
-        if len(stored) > config.max_row_bytes:
-            raise too_large(location, config.max_row_bytes)
+        if len(stored) > self._config.max_row_bytes:
+            raise too_large(location, self._config.max_row_bytes)
         # In a pickle every surrogate starts with this byte, so most rows need no closer look.
-        if (
-            b"\xed" in stored
-            and not SURROGATE.search(location)
-            and (column := column_with_bad_text(row))
-        ):
+        may_have_bad_text = b"\xed" in stored and not SURROGATE.search(location)
+        if may_have_bad_text and (column := column_with_bad_text(row)):
             raise BadRowError(
                 ascii(column)[1:-1], "it is not valid Unicode. Save the file as UTF-8."
             )
@@ -153,9 +145,8 @@ class ExampleStore:
             len(image.source) if isinstance(image.source, bytes) else 1000
             for image in example.images
         )
-        self.prompt_bytes.append(
-            sum(len(message["content"].encode()) for message in example.messages) + image_bytes
-        )
+        text_bytes = sum(len(message["content"].encode()) for message in example.messages)
+        self.prompt_bytes.append(text_bytes + image_bytes)
         self.has_images |= bool(example.images)
         self.styles.add(example.style)
         self.sources.add(example.data_source)

@@ -5,27 +5,25 @@ rows or drops the quotes.
 """
 
 import ast
-import codecs
 import csv
-import gzip
 import io
 import json
 import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 from config.errors import UserError, first_line
 from config.log import log
 from config.schema import DataConfig
-from trainer.console.bars import Bar
 from trainer.data.headers import folded
-from trainer.data.rows import LONGEST_LITERAL, LocatedRow, too_large
+from trainer.data.rows import LONGEST_LITERAL, LocatedRow, place, too_large
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
-ROWS_PER_REPORT = 256
+
 TITLE = "If lines stand above its header, set data.csv.skip_rows to their number."
 PLAIN_QUOTES = "set data.csv.quoted=false for a file in which quotes are plain text."
 STRAY_QUOTE = (
@@ -45,54 +43,46 @@ def default_delimiter(file: Path) -> str | None:
     return DELIMITERS.get(Path(file.name.lower().removesuffix(".gz")).suffix)
 
 
-def csv_rows(file: Path, config: DataConfig, show: Bar) -> Iterator[LocatedRow]:
-    """Yield each row that is not blank.
+class Table:
+    """An iterator over the rows that are not blank, numbered as a spreadsheet numbers them.
 
     A cell is text, so `007` stays as it is, or None if empty.
     """
-    try:
-        codecs.lookup(encoding := config.csv.encoding)
-    except LookupError:
-        raise UserError(
-            f"data.csv.encoding: Python knows no {encoding}. Name one such as cp1252."
-        ) from None
-    # The limit holds for the whole process, so it is never lowered.
-    csv.field_size_limit(max(csv.field_size_limit(), config.max_row_bytes))
-    try:
-        with file.open("rb") as raw:
-            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            text = io.TextIOWrapper(stream, encoding, newline="")
-            for number, row in enumerate(_Table(file, text, config)):
-                if number % ROWS_PER_REPORT == 0:
-                    show(raw.tell() / file.stat().st_size)
-                yield row
-    except UnicodeError as error:
-        cause = f"it is not in the expected encoding ({first_line(error)})"
-        raise UserError(f"{file} cannot be read as a table: {cause}. {OTHER_ENCODING}") from None
 
-
-class _Table:
-    """An iterator over a table's rows. They are numbered as a spreadsheet numbers them."""
-
-    def __init__(self, file: Path, text: IO[str], config: DataConfig) -> None:
-        self._file, self._text, self._config = file, text, config
+    def __init__(self, file: Path, stream: IO[bytes], config: DataConfig) -> None:
+        self._file = file
+        self._config = config
+        try:
+            self._text = io.TextIOWrapper(stream, config.csv.encoding, newline="")
+        except LookupError:
+            raise UserError(
+                f"data.csv.encoding: Python knows no {config.csv.encoding}. Name one such as "
+                "cp1252."
+            ) from None
+        # The limit holds for the whole process, so it is never lowered.
+        csv.field_size_limit(max(csv.field_size_limit(), config.max_row_bytes))
         self._delimiter = _delimiter(file, config)
         self._row = self._first_line = self._lines_read = 0
 
     def __iter__(self) -> Iterator[LocatedRow]:
         lines = self._lines()
-        for _ in zip(range(self._config.csv.skip_rows), lines, strict=False):
-            self._row += 1
+        self._row = len(list(islice(lines, self._config.csv.skip_rows)))
         if not (header := next(self._records(lines, has_spaces=False), None)):
             return
         # A file that was typed with a space after each comma shows that in its header.
         has_spaces = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
-        names = _checked_header(self._file, [_bare(name, has_spaces) for name in header])
+        # The header was read before its spaces were known, and a quote after a space is plain text.
+        names = [name.strip().strip('"' if has_spaces else "") for name in header]
+        _check_header(self._file, names)
         known, may_warn = sorted(map(folded, names)), True
         answers = self._answer_columns(names)
         for cells in self._records(lines, has_spaces):
             if len(cells) != len(names):
-                raise UserError(self._uneven(cells, names))
+                raise UserError(
+                    f"{self._place()} has {len(cells)} cell(s), and the header "
+                    f"{', '.join(names)!r:.60} has {len(names)}. A cell that holds the delimiter "
+                    f"needs quotes. {_delimiter_hint(''.join(names))} {TITLE}"
+                )
             if folded(cells[0]) in known and sorted(map(folded, cells)) == known:
                 # Files have been joined, and the next may have its columns in another order.
                 spelling = {folded(name): name for name in names}
@@ -110,11 +100,17 @@ class _Table:
 
     def _lines(self) -> Iterator[str]:
         limit = self._config.max_row_bytes
-        while line := self._text.readline(limit + 1):
-            self._lines_read += 1
-            if len(line) > limit:
-                raise too_large(f"{self._file}, line {self._lines_read},", limit)
-            yield line.removeprefix("\ufeff")  # Each of several joined files may have this mark.
+        try:
+            while line := self._text.readline(limit + 1):
+                self._lines_read += 1
+                if len(line) > limit:
+                    raise too_large(f"{self._file}, line {self._lines_read},", limit)
+                yield line.removeprefix("\ufeff")  # Each of several joined files may have it.
+        except UnicodeError as error:
+            raise UserError(
+                f"{self._file} cannot be read as a table: it is not in the expected encoding "
+                f"({first_line(error)}). {OTHER_ENCODING}"
+            ) from None
 
     def _records(self, lines: Iterator[str], has_spaces: bool) -> Iterator[list[str]]:
         """Yield the cells of each row that is not blank."""
@@ -139,10 +135,7 @@ class _Table:
                 yield cells
 
     def _place(self) -> str:
-        location = f"{self._file}, row {self._row}"
-        return (
-            location if self._first_line == self._row else f"{location} (line {self._first_line})"
-        )
+        return place(self._file, self._row, self._first_line)
 
     def _explained(self, error: csv.Error) -> str:
         if "expected after" not in str(error):
@@ -154,13 +147,6 @@ class _Table:
             f"text follows a closing quote in line {self._lines_read}. Put the whole cell in "
             f"quotes and double those inside it, or {PLAIN_QUOTES} {_delimiter_hint('')}"
         )
-
-    def _uneven(self, cells: list[str], names: list[str]) -> str:
-        counts = (
-            f"has {len(cells)} cell(s), and the header {', '.join(names)!r:.60} has {len(names)}"
-        )
-        hints = f"{_delimiter_hint(''.join(names))} {TITLE}"
-        return f"{self._place()} {counts}. A cell that holds the delimiter needs quotes. {hints}"
 
     def _answer_columns(self, names: list[str]) -> list[str]:
         key = self._config.answer_key
@@ -199,11 +185,6 @@ def _as_pandas_saves(cell: str) -> Any:
     return None
 
 
-def _bare(name: str, has_spaces: bool) -> str:
-    # The header was read before its spaces were known, and a quote after a space is plain text.
-    return name.strip().strip('"') if has_spaces else name.strip()
-
-
 def _delimiter(file: Path, config: DataConfig) -> str:
     delimiter = (config.csv.delimiter or default_delimiter(file) or ",").replace("\\t", "\t")
     if len(delimiter) != 1 or delimiter in '"\r\n':
@@ -215,14 +196,13 @@ def _delimiter(file: Path, config: DataConfig) -> str:
 
 def _delimiter_hint(header: str) -> str:
     if marks := [mark for mark in ";\t|," if mark in header]:
-        likeliest = max(marks, key=header.count)
-        return f'If its columns are separated by {likeliest!r}, set data.csv.delimiter="{likeliest!r}".'  # noqa: E501
+        mark = repr(max(marks, key=header.count))
+        return f'If its columns are separated by {mark}, set data.csv.delimiter="{mark}".'
     return "If its columns are separated by something else, set data.csv.delimiter."
 
 
 def _looks_like_several_rows(cells: list[str], delimiter: str) -> bool:
-    """Return whether a cell holds a line that has exactly the delimiters of a whole row, between
-    two other lines."""
+    """Return whether the inner lines of a cell each have exactly the delimiters of a row."""
     middles = (cell.split("\n")[1:-1] for cell in cells if "\n" in cell)
     return len(cells) > 1 and any(
         lines and all(line.count(delimiter) == len(cells) - 1 for line in lines)
@@ -230,7 +210,7 @@ def _looks_like_several_rows(cells: list[str], delimiter: str) -> bool:
     )
 
 
-def _checked_header(file: Path, names: list[str]) -> list[str]:
+def _check_header(file: Path, names: list[str]) -> None:
     header = f"{file} has the header {', '.join(names)!r:.100}"
     if any("\0" in name for name in names):
         raise UserError(f"{file} is not UTF-8. {OTHER_ENCODING}")
@@ -240,4 +220,3 @@ def _checked_header(file: Path, names: list[str]) -> list[str]:
         raise UserError(f"{header}, which names one column at most. {TITLE}")
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise UserError(f"{header}, in which {repeated[0]!r:.60} occurs twice. Rename one.")
-    return names

@@ -1,5 +1,4 @@
-"""Make sure that all that a row holds reaches the model through its chat template, or refuse the
-row."""
+"""Make sure that all of a row reaches the model through its chat template, or refuse it."""
 
 import functools
 import itertools
@@ -10,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from config.errors import UserError
-from config.schema import MODEL, Config
+from config.schema import MODEL
 from rollout.tokenizer import Messages
 from trainer.data.encoding import PromptEncoder
 from trainer.data.examples import Example
@@ -48,8 +47,10 @@ class TemplateFit:
     the markers.
     """
 
-    def __init__(self, encoder: PromptEncoder, config: Config) -> None:
-        self._encoder, self._data, self._is_sft = encoder, config.data, config.supervised
+    def __init__(self, encoder: PromptEncoder, is_sft: bool = False) -> None:
+        self._encoder = encoder
+        self._data = encoder.config
+        self._is_sft = is_sft
         template = str(encoder.tokenizer.backend.chat_template)
         self._roles = {
             role: to
@@ -57,21 +58,19 @@ class TemplateFit:
             if not re.search(f"[\"']{role}[\"']", template)
         }
         self._problems: dict[Any, str | None] = {}
-        # A few templates join a call's arguments into their text, and fail on anything but JSON
-        # text.
-        self._wants_text_arguments = not self._shows_call({"a": "MARKER"}) and self._shows_call(
-            '{"a": "MARKER"}'
+        # A few templates join a call's arguments into their text, and fail on all but JSON text.
+        takes_struct = self._shows_call({"a": "MARKER"})
+        self._wants_text_arguments = not takes_struct and self._shows_call('{"a": "MARKER"}')
+        shown_fields = (
+            name
+            for name in REASONING_FIELDS
+            if self._shows_marker({"content": "!", name: "MARKER"})
         )
-        self._reasoning_field = next(
-            filter(self._shows_reasoning, REASONING_FIELDS), REASONING_FIELDS[0]
-        )
+        self._reasoning_field = next(shown_fields, REASONING_FIELDS[0])
 
     def fitted(self, example: Example, row: Row) -> Example:
-        """Return the example as the template needs it, or raise `BadRowError` if a part of it would
-        be lost."""
-        messages = self._with_system_column(
-            [self._renamed(message) for message in example.messages], row
-        )
+        """Return the example as the template needs it, or raise if a part would be lost."""
+        messages = self._with_system_column(list(map(self._renamed, example.messages)), row)
         example = example._replace(messages=messages)
         variables = example.extra_info if self._is_sft else {}
         is_templated = self._encoder.uses_template(messages[:1] if self._is_sft else messages)
@@ -91,8 +90,7 @@ class TemplateFit:
         return example
 
     def keeps(self, roles: list[str]) -> bool:
-        """Return whether messages that have these roles, and text alone, reach the model as they
-        are."""
+        """Return whether texts that have these roles reach the model as they are."""
         example = Example("", [{"role": role, "content": "?"} for role in roles], "", None, {})
         with suppress(BadRowError):
             return self.fitted(example, {}) == example
@@ -111,24 +109,23 @@ class TemplateFit:
         if not isinstance(system, str) or not system.strip():
             return messages
         first = messages[0]
-        has_own = first["role"] in ("system", "developer") or self._encoder.is_preformatted(
-            messages[:1]
-        )
-        if not has_own:
+        is_system = first["role"] in ("system", "developer")
+        if not (is_system or self._encoder.is_preformatted([first])):
             return [{"role": "system", "content": system}, *messages]
         if system.strip() not in first["content"]:
-            problem = (
-                "the prompt has another system message, or is finished text. Remove one, or set"
+            raise BadRowError(
+                column,
+                "the prompt has another system message, or is finished text. Remove one, or set "
+                "data.system_key=null to ignore the column.",
             )
-            raise BadRowError(column, f"{problem} data.system_key=null to ignore the column.")
         return messages
 
     def _losses(
         self, messages: Messages, variables: dict[str, Any], is_templated: bool
     ) -> Iterator[str]:
         marked, markers = _with_markers(messages)
-        added = len(self._encoder.with_system_prompt(marked)) - len(marked)
         marked = self._encoder.with_system_prompt(marked)
+        added = len(marked) - len(messages)
         last = max(
             index
             for index, message in enumerate(marked)
@@ -143,31 +140,27 @@ class TemplateFit:
         def shown(end: int) -> set[str]:
             return set(MARKER.findall(text(end)))
 
+        whole = marked[: last + 1]
         try:
-            in_excerpts = self._shown_in_excerpts(marked[: last + 1], variables, is_templated)
+            in_excerpts = self._shown_in_excerpts(whole, variables, is_templated)
             for marker, (index, part) in markers.items():
                 # A template may drop earlier thinking by design, so a reply counts as it is written
                 # when it is last.
-                is_reply = messages[index]["role"] == "assistant"
-                end = index + added if is_reply and (self._is_sft or part != "content") else last
-                if (
-                    index + added <= last
-                    and marker not in in_excerpts.get(end, ())
-                    and marker not in shown(end)
-                ):
-                    what = (
-                        f"the {part} of message {index + 1} (role {messages[index]['role']!r:.30})"
+                role = messages[index]["role"]
+                counts_as_last = role == "assistant" and (self._is_sft or part != "content")
+                end = index + added if counts_as_last else last
+                is_settled = index + added > last or marker in in_excerpts.get(end, ())
+                if not is_settled and marker not in shown(end):
+                    yield (
+                        f"the chat template leaves out the {part} of message {index + 1} (role "
+                        f"{role!r:.30}). {FIXES[part]}."
                     )
-                    yield f"the chat template leaves out {what}. {FIXES[part]}."
-            whole = marked[: last + 1]
-            if variables.get("tools") and text(last) == self._text(
-                whole, variables | {"tools": None}, is_templated
-            ):
-                fix = (
-                    "Describe them in the system message and drop the column "
-                    f"{self._data.tools_key}"
+            no_tools = variables | {"tools": None}
+            if variables.get("tools") and text(last) == self._text(whole, no_tools, is_templated):
+                yield (
+                    "the chat template leaves out the tools. Describe them in the system message "
+                    f"and drop the column {self._data.tools_key}, or {OTHER_TEMPLATE}."
                 )
-                yield f"the chat template leaves out the tools. {fix}, or {OTHER_TEMPLATE}."
         except UserError as error:
             yield str(error).removeprefix(": ")
 
@@ -193,9 +186,6 @@ class TemplateFit:
             return "".join(message["content"] for message in messages)
         return self._encoder.render(messages, "", add_generation_prompt=False, **variables)
 
-    def _shows_reasoning(self, field: str) -> bool:
-        return self._shows_marker({"content": "!", field: "MARKER"})
-
     def _shows_call(self, arguments: Any) -> bool:
         call = {
             "id": "123456789",
@@ -205,10 +195,9 @@ class TemplateFit:
         return self._shows_marker({"content": "", "tool_calls": [call]})
 
     def _shows_marker(self, reply: dict[str, Any]) -> bool:
+        messages = [{"role": "user", "content": "?"}, {"role": "assistant", **reply}]
         with suppress(UserError):
-            return "MARKER" in self._text(
-                [{"role": "user", "content": "?"}, {"role": "assistant", **reply}], {}, True
-            )
+            return "MARKER" in self._text(messages, {}, is_templated=True)
         return False
 
 
@@ -235,11 +224,8 @@ def _with_markers(messages: Messages) -> tuple[Messages, Markers]:
     def marked_call(index: int, call: dict[str, Any]) -> dict[str, Any]:
         arguments = {"text": marker(index, "tool call")} if call["function"]["arguments"] else {}
         marked = call | {"function": {"name": marker(index, "tool call"), "arguments": arguments}}
-        return (
-            _with_text_arguments(marked)
-            if isinstance(call["function"]["arguments"], str)
-            else marked
-        )
+        has_text = isinstance(call["function"]["arguments"], str)
+        return _with_text_arguments(marked) if has_text else marked
 
     marked = [dict(message) for message in messages]
     for index, message in enumerate(marked):

@@ -50,8 +50,7 @@ class Tokens(NamedTuple):
 
 
 class _Change(NamedTuple):
-    """The tokens that a turn takes off the end of the sequence before it, and those that it
-    adds."""
+    """The tokens that a turn takes off the end of the sequence, and those that it adds."""
 
     removed: list[int]
     context: list[int]
@@ -96,15 +95,10 @@ class TurnEncoder:
         return spans
 
     def longest_span(self, example: Example, limit: int) -> int:
-        """Return the length of the longest sequence, or that of the last if it is over the
-        limit."""
+        """Return the length of the longest sequence, or of the last if that is over the limit."""
         turns = _trained_turns(example)
-        if (
-            len(turns) > FEW_TURNS
-            and (length := sum(map(len, self._tokens(example, turns[-1])))) > limit
-        ):
-            return length
-        return max(len(span.mask) for span in self.spans(example))
+        last = sum(map(len, self._tokens(example, turns[-1]))) if len(turns) > FEW_TURNS else 0
+        return last if last > limit else max(len(span.mask) for span in self.spans(example))
 
     def _changes(self, example: Example, turns: list[_Turn]) -> list[_Change | None]:
         """Return what each turn changes, or None where an excerpt cannot tell."""
@@ -136,11 +130,9 @@ class TurnEncoder:
             self._add_run(spans, example, run[len(run) // 2 :])
 
     def _change(self, example: Example, previous: _Turn, turn: _Turn) -> _Change | None:
-        """Return how a turn's sequence differs from the previous one's in an excerpt, if only its
-        end does."""
-        earlier, later = (
-            excerpt(example.messages, previous.number, one.number + 1) for one in (previous, turn)
-        )
+        """Return what a turn changes in an excerpt, if it changes only the sequence's end."""
+        earlier = excerpt(example.messages, previous.number, previous.number + 1)
+        later = excerpt(example.messages, previous.number, turn.number + 1)
         if not self._encoder.uses_template(earlier[:-1]):
             return None
         with suppress(UserError):  # If the whole conversation fails too, that is reported.
@@ -159,9 +151,8 @@ class TurnEncoder:
         """Return the token ids of a turn's whole context, and of its reply."""
         *earlier, message = messages = example.messages[: turn.number + 1]
         if not self._encoder.uses_template(earlier):
-            [context] = self._encoder.encode(
-                [example._replace(messages=earlier, images=turn.images)]
-            )
+            prompt = example._replace(messages=earlier, images=turn.images)
+            [context] = self._encoder.encode([prompt])
             [reply] = self._tokenizer.encode_rendered([message["content"]])
             return Tokens(context, [*reply, self._default_end_token])
         context, reply = self._tokenized(*self._texts(example, messages), message)
@@ -174,9 +165,8 @@ class TurnEncoder:
         render = functools.partial(
             self._encoder.render, location=example.location, **example.extra_info
         )
-        if not (
-            texts := self._context_and_reply(render, self._encoder.with_system_prompt(messages))
-        ):
+        texts = self._context_and_reply(render, self._encoder.with_system_prompt(messages))
+        if not texts:
             raise UserError(
                 f"{example.location}: the chat template does not write message {len(messages)} as "
                 "the continuation of its own prompt, so the turn cannot be found. Set "
@@ -195,8 +185,7 @@ class TurnEncoder:
         return Tokens(context, self._up_to_end_token(reply, "tool_calls" in message))
 
     def _context_and_reply(self, render: Render, messages: Messages) -> tuple[str, str] | None:
-        """Split the template's text into the last message's context and its reply, or return
-        None."""
+        """Split the template's text into the last message's context and reply, if possible."""
         *earlier, message = messages
         prompt = render(earlier)
         full = render(messages, add_generation_prompt=False)
@@ -219,8 +208,7 @@ class TurnEncoder:
         return before if THINK_OPEN in content else prompt, content + after
 
     def _reply_start(self, render: Render, messages: Messages, full: str) -> int | None:
-        """Return where the last message's reply starts in a text that does not extend the
-        generation prompt.
+        """Return where the last reply starts in a text that does not extend its prompt.
 
         The template may have rewritten earlier turns, or may open a reply in another way than it
         writes a finished one. So only what follows the previous message is compared.
@@ -231,23 +219,22 @@ class TurnEncoder:
         opening, turn = (text.rpartition(REPLY_MARK)[2] for text in texts)
         if not all(REPLY_MARK in text for text in texts) or not full.endswith(turn):
             return None
-        header = next(
-            (text for text in (opening, without_thinking(opening)) if turn.startswith(text)), None
-        )
+        header = next(filter(turn.startswith, (opening, without_thinking(opening))), None)
         if header is None:
             ids = self._tokenizer.encode_rendered([opening, turn])
             header = self._tokenizer.backend.decode(ids[0][: shared_length(ids)])
         return len(full) - len(turn) + len(header) if header and turn.startswith(header) else None
 
     def _up_to_end_token(self, reply: list[int], calls_tool: bool) -> list[int]:
-        """End the reply at its stop token, since the model does not generate what the template
-        writes after that."""
+        """End the reply at its stop token, since the model generates nothing after that."""
         tokenizer = self._tokenizer
-        stops, text_end = tokenizer.stop_ids, len(reply)
-        while text_end and (
-            reply[text_end - 1] in stops
-            or not tokenizer.backend.decode(reply[text_end - 1]).strip()
-        ):
+        stops = tokenizer.stop_ids
+
+        def is_text(token: int) -> bool:
+            return token not in stops and bool(tokenizer.backend.decode(token).strip())
+
+        text_end = len(reply)
+        while text_end and not is_text(reply[text_end - 1]):
             text_end -= 1
         end = next((index for index in range(text_end, len(reply)) if reply[index] in stops), None)
         if end is not None:

@@ -50,7 +50,7 @@ class History:
         try:
             record = read_record("run", folder / RECORD)
             settings, metrics = stored_settings(record["config"]), _read_metrics(folder / METRICS)
-            return History(folder, settings, metrics, Course.of(record).forked_at)
+            return History(folder, settings, metrics, int(Course(**record["course"]).forked_at))
         except (FileNotFoundError, NotADirectoryError):
             nearby = [
                 *folder.glob(f"*/{RECORD}"),

@@ -90,7 +90,7 @@ def _read_in_order(patterns: list[str]) -> list[tuple[Path, SavedStep]]:
     """Sort the files of each pattern by step, since step_10 comes before step_2 by name."""
     files = []
     for pattern in patterns:
-        matches = [(file, SavedStep.read(file)) for file in find_files([pattern], KEY)]
+        matches = [(file, SavedStep.read(file)) for file in find_files(pattern, KEY)]
         files += sorted(matches, key=lambda match: match[1].step)
     if not files:
         raise UserError(f"{KEY} names only folders. Name files such as episodes/step_1.npz.")

@@ -33,8 +33,10 @@ def read_budget(folder: Path) -> BudgetState | None:
         with np.load(file) as archive:
             return BudgetState(archive["rows"], archive["sums"])
     except READ_ERRORS as error:
-        cause = f"{file} cannot be read ({first_line(error)})"
-        log.warning("warning: %s, so the rollout budget starts afresh.", cause)
+        log.warning(
+            f"warning: {file} cannot be read ({first_line(error)}), so the rollout budget starts "
+            "afresh."
+        )
         return None
 
 

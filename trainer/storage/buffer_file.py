@@ -38,8 +38,9 @@ def read_buffer(checkpoint: Checkpoint) -> Batch | None:
         with np.load(io.BytesIO(base64.b64decode(inline)) if inline else file) as archive:
             return _batch(archive)
     except READ_ERRORS as error:
-        cause = f"{file} cannot be read ({first_line(error)})"
-        log.warning("warning: %s, so its episodes start again.", cause)
+        log.warning(
+            f"warning: {file} cannot be read ({first_line(error)}), so its episodes start again."
+        )
         return None
 
 

@@ -31,27 +31,28 @@ class SavedStep:
     def write(self, file: Path) -> None:
         batch = self.episodes
         columns = {name: getattr(batch, name) for name in COLUMNS}
-        arrays: dict[str, Any] = {
+        arrays: dict[str, Any] = row_arrays(batch) | {
             name: column
             for name, column in columns.items()
             if column is not None and column.dtype != object
         }
         if batch.teacher_prompts is not None:
-            arrays |= {
-                f"teacher_prompts/{row}": tokens for row, tokens in enumerate(batch.teacher_prompts)
-            }
-        arrays |= row_arrays(batch)
+            for row, tokens in enumerate(batch.teacher_prompts):
+                arrays[f"teacher_prompts/{row}"] = tokens
+        prompts = []
+        for group_id, prompt in batch.prompts.items():
+            arrays[f"prompts/{group_id}"] = prompt.token_ids
+            pictures = _store_images(prompt.image_inputs, str(group_id), arrays)
+            prompts.append({"draw": group_id, "row": prompt.row, "pictures": pictures})
         shown = () if batch.images is None else batch.images
         record = {name: value for name, value in vars(self).items() if name != "episodes"} | {
-            "prompts": [_store_prompt(prompt, arrays) for prompt in batch.prompts.values()],
-            "images": [
-                _store_images(images, f"row/{row}", arrays) for row, images in enumerate(shown)
-            ],
+            "prompts": prompts,
+            "images": [_store_images(own, f"row/{row}", arrays) for row, own in enumerate(shown)],
             "texts": batch.texts.tolist(),
             "extras": {name: column.tolist() for name, column in batch.extras.items()},
         }
-        file.parent.mkdir(exist_ok=True)
         arrays["record"] = np.array(record_text("episodes", record).encode())
+        file.parent.mkdir(exist_ok=True)
         with replacing(file) as partial, partial.open("wb") as archive:
             np.savez(archive, **arrays)
 
@@ -75,27 +76,14 @@ class SavedStep:
             ) from None
 
 
-def _store_prompt(prompt: Prompt, arrays: dict[str, Array]) -> dict[str, Any]:
-    """Add a prompt's arrays to `arrays`, and return the rest of it as an entry of the record."""
-    arrays[f"prompts/{prompt.group_id}"] = prompt.token_ids
-    images = _store_images(prompt.image_inputs, str(prompt.group_id), arrays)
-    # "draw" is the group id.
-    return {"draw": prompt.group_id, "row": prompt.row, "pictures": images}
-
-
 def _store_images(
     image_inputs: tuple[ImageInput, ...], owner: str, arrays: dict[str, Array]
 ) -> list[dict[str, Any]]:
+    """Add the images' arrays to `arrays`, and return the rest of each for the record."""
     entries = [dict(vars(image_input)) for image_input in image_inputs]
     for number, entry in enumerate(entries):
         arrays |= {f"{name}/{owner}/{number}": entry.pop(name) for name in ("pixels", "places")}
     return entries
-
-
-def _load_prompt(entry: dict[str, Any], archive: Any) -> Prompt:
-    group_id = entry["draw"]
-    images = _load_images(entry["pictures"], str(group_id), archive)
-    return Prompt(group_id, archive[f"prompts/{group_id}"], entry["row"], images)
 
 
 def _load_images(entries: list[dict[str, Any]], owner: str, archive: Any) -> tuple[ImageInput, ...]:
@@ -120,8 +108,13 @@ def _load_batch(record: dict[str, Any], archive: Any) -> Batch:
         columns["images"] = objects(
             [_load_images(own, f"row/{row}", archive) for row, own in enumerate(shown)]
         )
+    prompts = {}
+    for entry in record["prompts"]:
+        group_id = entry["draw"]
+        pictures = _load_images(entry["pictures"], str(group_id), archive)
+        prompts[group_id] = Prompt(group_id, archive[f"prompts/{group_id}"], entry["row"], pictures)
     return Batch(
-        prompts={entry["draw"]: _load_prompt(entry, archive) for entry in record["prompts"]},
+        prompts=prompts,
         texts=objects(record["texts"]),
         extras={name: objects(values) for name, values in record["extras"].items()},
         **columns,

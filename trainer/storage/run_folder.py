@@ -54,10 +54,6 @@ class Course:
     furthest_step: int = -1
     """The latest step that it had logged before any of those."""
 
-    @staticmethod
-    def of(record: dict[str, Any]) -> "Course":
-        return Course(**{name: int(value) for name, value in record["course"].items()})
-
 
 class RunFolder:
     """The paths of a run's files. As a context manager, it locks the folder against other jobs."""
@@ -190,7 +186,7 @@ class RunFolder:
                 # A full disk may have kept the latest steps out of the file, but not out of the
                 # loggers.
                 logged = [*map(step_of, self._metric_lines()), self.logged_step or -1]
-                course = Course.of(record)
+                course = Course(**{name: int(value) for name, value in record["course"].items()})
                 lost = [int(step) for step in logged if last < step < math.inf]
         self.has_lost_steps = bool(lost)
         self.course = Course(
@@ -218,9 +214,9 @@ class RunFolder:
             try:
                 self.traces = own_folder(named, run, is_empty=not any(named.glob("step_*_rank_*")))
             except OSError as error:
-                cause = f"{named} cannot be written ({error.strerror})"
                 raise UserError(
-                    f"global_profiler.save_path: {cause}. Name another folder."
+                    f"global_profiler.save_path: {named} cannot be written ({error.strerror}). "
+                    "Name another folder."
                 ) from None
 
     def _set_aside(self, last: int, prefixes: list[str]) -> None:

@@ -17,7 +17,6 @@ from tandem_internal.paths import by_step
 from trainer.storage.upgrade import read_record, record_text
 
 LOCK, OWNER = ".lock", ".tandem_run"
-DUMP_SUFFIX = ".jsonl"
 
 
 @dataclass(frozen=True)
@@ -84,8 +83,9 @@ def own_dump_folder(named: Path, run: Owner, last_step: int) -> Path:
     # If the owner cannot be told, the subfolder is the safe place.
     folder = named / f"run_{run.name}"
     try:
-        folder = own_folder(named, run, is_empty=not _dumps_in(named))
-        if later := [file for step, file in _dumps_in(folder).items() if step > last_step]:
+        folder = own_folder(named, run, is_empty=not by_step(named, "", ".jsonl"))
+        dumps = by_step(folder, "", ".jsonl")
+        if later := [file for step, file in dumps.items() if step > last_step]:
             attempt = new_attempt_folder(folder)
             for file in later:
                 file.rename(attempt / file.name)
@@ -101,7 +101,3 @@ def new_attempt_folder(parent: Path) -> Path:
     attempt = next(path for path in candidates if not path.exists())
     attempt.mkdir()
     return attempt
-
-
-def _dumps_in(folder: Path) -> dict[int, Path]:
-    return by_step(folder, "", DUMP_SUFFIX)

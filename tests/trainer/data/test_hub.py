@@ -63,9 +63,7 @@ def write_repository(folder, configs, names):
 
 def rows_of(name):
     return [
-        row["file"]
-        for file in find_files([name], "key")
-        for _, row in read_rows(file, DataConfig())
+        row["file"] for file in find_files(name, "key") for _, row in read_rows(file, DataConfig())
     ]
 
 

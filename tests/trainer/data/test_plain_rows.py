@@ -14,7 +14,7 @@ from config.errors import UserError
 from rollout.tokenizer import Tokenizer
 from tests.support.launches import MODEL, ROLLOUT, config_with, verl_row, write_parquet
 from tests.support.models import CHAT_TEMPLATE, write_chat_model
-from trainer.data import blocks, parquet, prompts, row_file, splits
+from trainer.data import blocks, columnar, prompts, row_file, splits
 from trainer.data.blocks import python_values, readable
 from trainer.data.column_json import joined, json_of
 from trainer.data.encoding import PromptEncoder
@@ -211,17 +211,17 @@ def test_a_column_has_the_json_of_its_values(data, column):
 
 @pytest.mark.parametrize("launch", LAUNCHES)
 def test_arrow_agrees_with_parsing_every_row(tmp_path, model, monkeypatch, launch):
-    monkeypatch.setattr(parquet, "BATCH_ROWS", 3)
+    monkeypatch.setattr(columnar, "BATCH_ROWS", 3)
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 1500)
     monkeypatch.setattr(row_file, "RECORD_BYTES", 400)
     config, accepts_images = config_with(*LAUNCHES[launch]), "images" in launch
-    fit = TemplateFit(PromptEncoder(config.data, Tokenizer(model, config.model)), config)
+    fit = TemplateFit(PromptEncoder(config.data, Tokenizer(model, config.model)))
     file, parsed, skipped = tmp_path / "answer=0" / "level=1" / "rows.parquet", [], []
     file.parent.mkdir(parents=True)
 
     def read(location, row):
         parsed.append(location)
-        row = Headers(config).renamed(row)
+        row = Headers(config.data).renamed(row)
         return fit.fitted(read_example(location, row, config, accepts_images), row)
 
     def outcome(check):

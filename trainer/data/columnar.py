@@ -1,4 +1,4 @@
-"""Stream the rows of a Parquet file."""
+"""Stream the rows of a Parquet or Arrow file, in blocks."""
 
 from collections.abc import Iterator
 from itertools import takewhile
@@ -13,6 +13,10 @@ from trainer.data.blocks import BATCH_ROWS, Block, Origin, in_blocks
 from trainer.data.column_types import column_types
 from trainer.data.rows import too_large
 
+PARQUET = b"PAR1"
+ARROW_FILE = b"ARROW1"
+ARROW_STREAM = b"\xff\xff\xff\xff"
+"""The bytes with which each format begins. The library `datasets` writes the last."""
 BUFFER_BYTES = 2**20
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
@@ -26,21 +30,34 @@ def parquet_blocks(file: Path, max_row_bytes: int, show: Bar) -> Iterator[Block]
             yield block
 
 
+def arrow_blocks(file: Path, is_file: bool, show: Bar) -> Iterator[Block]:
+    """Yield the rows of a file in either of Arrow's formats."""
+    with pa.OSFile(str(file)) as raw:
+        reader = pa.ipc.open_file(raw) if is_file else pa.ipc.open_stream(raw)
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+        slices = (
+            batch.slice(start, BATCH_ROWS)
+            for batch in batches
+            for start in range(0, len(batch), BATCH_ROWS)
+        )
+        for block in in_blocks(Origin(file, {}, column_types(reader.schema)), slices):
+            show(raw.tell() / raw.size())
+            yield block
+
+
 def _batches(parquet: pq.ParquetFile, file: Path, max_row_bytes: int) -> Iterator[pa.RecordBatch]:
     number = 0
     for index in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(index)
         if group.total_byte_size > max(max_row_bytes * group.num_rows, BUFFER_BYTES):
-            raise too_large(
-                f"{file}, one of rows {number + 1} to {number + group.num_rows},", max_row_bytes
-            )
+            place = f"{file}, one of rows {number + 1} to {number + group.num_rows},"
+            raise too_large(place, max_row_bytes)
         yield from parquet.iter_batches(BATCH_ROWS, row_groups=[index], use_threads=False)
         number += group.num_rows
 
 
 def _partition_columns(file: Path) -> dict[str, str | None]:
-    """Return the columns that a partitioned data set keeps in the names of its folders, as in
-    `data_source=math`."""
+    """Return the columns that the names of a file's folders give, as in `data_source=math`."""
     folders = takewhile(lambda folder: "=" in folder.name, file.absolute().parents)
     pairs = (map(unquote, folder.name.split("=", 1)) for folder in folders)
     return {name: None if value == NULL_PARTITION else value for name, value in pairs}
