@@ -117,6 +117,8 @@ class Checkpoint:
 
 def _require_paths_inside(record: CheckpointRecord) -> None:
     """Raise ValueError if a value that becomes part of a path could lead out of the run folder."""
+    if not isinstance(record.progress.step, int):
+        raise ValueError("its step is not a number")
     for name in (record.run_id, *record.files, *record.contents):
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise ValueError(f"{name} is outside its folder")
