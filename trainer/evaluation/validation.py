@@ -70,8 +70,7 @@ class RolloutValidator:
 
 @dataclass
 class LossValidator:
-    """A validator that reports SFT's loss, as the mean over all trained tokens of the held-out
-    rows."""
+    """A validator that reports SFT's loss: the mean over the held-out rows' trained tokens."""
 
     models: Models
     rows: DemonstrationSet
