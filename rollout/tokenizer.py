@@ -43,6 +43,7 @@ class Tokenizer:
             raise UserError(
                 f"The tokenizer in {folder} cannot be loaded: {first_line(error)}"
             ) from None
+        # For a folder without a tokenizer's files, transformers may build an empty one.
         if not self.backend.encode("1 a", add_special_tokens=False):
             raise UserError(
                 f"{folder} holds no tokenizer. Copy tokenizer.json and tokenizer_config.json into "

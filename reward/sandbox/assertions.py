@@ -34,6 +34,7 @@ def main(side: str, descriptor: int) -> None:
         ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
     task, peer = json.load(sys.stdin), Peer(descriptor, is_tests=side == "tests")
     if side == "answer":
+        # This side then answers requests until the tests' process has ended.
         peer.send("result", _Answer(**task))
         peer.serve()
     # A test could catch an alarm's exception, but not a thread that ends the process.
@@ -69,6 +70,7 @@ def _module(name: str, prelude: str) -> ModuleType:
 
 
 def _execute(source: str, tree: ast.Module, file: str, module: ModuleType) -> None:
+    # No such file exists, so a traceback finds its lines here.
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     exec(compile(tree, file, "exec"), vars(module))
 

@@ -67,6 +67,7 @@ class ContextWriter:
         return self.variables | chat.variables | ({"tools": chat.tools} if chat.tools else {})
 
     def asked(self, chat: Chat, prepared: Prepared, stands_alone: bool) -> Asked:
+        # The template may have begun the reply, as with an opening <think>.
         prompt_end = prepared.tokens.token_ids[-PROMPT_END_TOKENS:]
         opening, beginning = opened_tags(self.encoder.tokenizer.backend.decode(prompt_end)), ""
         if prepared.ends_in_reply:
@@ -113,6 +114,7 @@ class ContextWriter:
         sent, earlier, new = as_sent(held, left_out), parent.tokens(), None
         if variables == parent.variables and not chat.continues:
             last_id = earlier.token_ids[-1]
+            # This is None if the added messages cannot be written without those before them.
             new = self.encoder.after_reply(
                 parent.messages[-1], last_id, added, variables, self.limit
             )

@@ -137,6 +137,7 @@ class Conversation:
     @contextmanager
     def handling_request(self) -> Iterator[None]:
         """Admit a request, unless there are too many, and count it if it is refused."""
+        # The request counts itself first, so that `finally` is right for a refused one too.
         self._in_flight += 1
         try:
             has_enough = len(self._arrivals) == MAX_REQUESTS_PER_SECOND
@@ -333,6 +334,7 @@ class Conversation:
         chat, sampling, context = asked.chat, self._sampling, self.context
         token_ids, images = asked.prepared.tokens
         left = self._budget.left - len(asked.prepared.added_ids)
+        # Each choice needs at least one token.
         if left < chat.n or len(token_ids) >= (sampling.context_length or math.inf):
             raise self._overflow(len(token_ids))
         options: dict[str, Any] = {
@@ -347,6 +349,7 @@ class Conversation:
         is_open = asked.opening.rstrip().endswith(OPEN) or is_left_open(asked.beginning)
         drafts = []
         for index in range(chat.n):
+            # The counter gives each choice a seed of its own, also where a request is repeated.
             seed = request_seed(self._stream, self._episode.id, self._requests)
             self._requests += 1
             request = Request(0, tuple(token_ids), sampling, seed, seed_stream=str(seed), **options)

@@ -90,6 +90,7 @@ class ChatEncoder:
         elif OPEN in last["content"]:  # Templates rewrite or drop the thinking of a turn.
             text = OPENED_BY_PROMPT.sub("", self.rendered(earlier, variables), count=1)
         else:
+            # Templates trim a message's text, so it is added below, where the mark stood.
             marked = [*earlier, last | {"content": MARK}]
             text = self.rendered(marked, variables, opens_reply=False).rpartition(MARK)[0]
         text += self._escaped(text_of(last)) if continues else ""
@@ -140,6 +141,7 @@ class ChatEncoder:
         instructions = [
             text_of(message).strip() for message in messages if message["role"] == "system"
         ]
+        # A template that moves or drops a later system message has not written it here.
         written = self.tokenizer.backend.decode(ids) if instructions else ""
         if not ids or any(text not in written for text in instructions):
             return None
@@ -245,6 +247,7 @@ class ChatEncoder:
 
     def _escaped(self, value: Any, with_markup: bool = False) -> Any:
         if isinstance(value, str):
+            # Encoding replaces lone surrogates, which JSON can carry and the tokenizer refuses.
             return self.tokenizer.escape_special_tokens(
                 value.encode(errors="replace").decode(), with_markup
             )

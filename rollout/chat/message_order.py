@@ -1,7 +1,7 @@
 """Fit an agent's messages to the order of roles that a chat template can write."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache
 
 from rollout.chat.request import Message
 from rollout.chat.template import MARK
@@ -9,6 +9,17 @@ from rollout.chat.template import MARK
 USER, REPLY = {"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}
 SYSTEM = {"role": "system", "content": "."}
 MARKED_USER, MARKED_SYSTEM = USER | {"content": MARK}, SYSTEM | {"content": MARK}
+PROBES = {
+    "first system": [[MARKED_SYSTEM, USER]],
+    "later system": [
+        [SYSTEM, MARKED_SYSTEM, USER],
+        [MARKED_SYSTEM, USER, SYSTEM],
+        [SYSTEM, USER, MARKED_SYSTEM],
+        [USER, REPLY, MARKED_SYSTEM, USER],
+    ],
+    "repeated user": [[MARKED_USER, USER], [USER, MARKED_USER]],
+}
+"""A template takes such a message if it writes the mark in each of these conversations."""
 
 
 class MessageOrder:
@@ -18,14 +29,15 @@ class MessageOrder:
     """
 
     def __init__(self, shows_mark: Callable[[list[Message]], bool]) -> None:
-        self._shows_mark = shows_mark
+        self._takes = cache(lambda kind: all(map(shows_mark, PROBES[kind])))
 
     def fitted(self, messages: list[Message], is_start: bool) -> list[Message]:
         """Change only what the template cannot write. `is_start` says that no message precedes."""
         fitted: list[Message] = []
         for message in messages:
             is_start = is_start and message["role"] == "system"
-            if message["role"] == "system" and not self._takes_system(is_start):
+            kind = "first system" if is_start else "later system"
+            if message["role"] == "system" and not self._takes(kind):
                 message = message | {"role": "user"}
             role = message["role"]
             if fitted and fitted[-1]["role"] == role and not self._takes_repeated(role):
@@ -34,31 +46,10 @@ class MessageOrder:
                 fitted.append(message)
         return fitted
 
-    def _takes_system(self, is_start: bool) -> bool:
-        return self._takes_first_system if is_start else self._takes_later_system
-
     def _takes_repeated(self, role: str) -> bool:
         if role == "system":
-            return self._takes_later_system
-        return role != "user" or self._takes_repeated_user
-
-    @cached_property
-    def _takes_first_system(self) -> bool:
-        return self._shows_mark([MARKED_SYSTEM, USER])
-
-    @cached_property
-    def _takes_later_system(self) -> bool:
-        orders = (
-            [SYSTEM, MARKED_SYSTEM, USER],
-            [MARKED_SYSTEM, USER, SYSTEM],
-            [SYSTEM, USER, MARKED_SYSTEM],
-            [USER, REPLY, MARKED_SYSTEM, USER],
-        )
-        return all(map(self._shows_mark, orders))
-
-    @cached_property
-    def _takes_repeated_user(self) -> bool:
-        return self._shows_mark([MARKED_USER, USER]) and self._shows_mark([USER, MARKED_USER])
+            return self._takes("later system")
+        return role != "user" or self._takes("repeated user")
 
 
 def _joined(first: Message, second: Message) -> Message:

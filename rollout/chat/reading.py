@@ -115,6 +115,7 @@ class ReplyReader:
             return completion, "", ids
         start, stop = min(found)
         count = len(ids)
+        # The engine may have sampled further tokens before the stop sequence was noticed.
         while stop in decode(ids[: count - 1]):
             count -= 1
         kept = count

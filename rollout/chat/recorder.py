@@ -30,6 +30,7 @@ class Recorder:
         known = len(tree.contexts)
         context, shared = tree.add(prepared.tokens, reading.completion, asked.stands_alone)
         turn = self._turn(asked, draft.reader, reading, context)
+        # Each context after the first is a branch.
         if 0 < known < len(tree.contexts):
             branch = {"request": trace.replies + 1, "cause": self._cause(turn, draft)}
             trace.branches.append(branch | {"tokens": reply.prompt_tokens, "shared": shared})

@@ -74,6 +74,7 @@ class ReplyStream:
         if self._chat.top_log_probs is not None:
             deltas.insert(0, Delta("log_probs", log_prob_entries(self._reader.tokenizer, part)))
         if deltas:
+            # If the client leaves now, these are the tokens that are recorded.
             self._draft.shown = self._settled
         return deltas
 

@@ -31,6 +31,7 @@ class CallFormat:
     """The settings of transformers' parser for the arguments."""
 
     def __call__(self, text: str) -> list[ToolCall]:
+        # A call within the thinking is only considered, so the search begins after that.
         attempts = re.split(f"(?={self.start})", END_OF_THINKING.split(text)[-1])[1:]
         return [call for attempt in attempts for call in self._parse(attempt)]
 

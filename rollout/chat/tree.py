@@ -64,6 +64,7 @@ class TokenTree:
         inherited = base.row_indices[:shared] if base else np.arange(0)
         row_indices = np.concatenate([inherited, np.arange(start, len(self.transcript.token_ids))])
         token_ids = np.array([*request.token_ids, *completion.token_ids], np.int32)
+        # A request that holds a whole context extends it. Any other begins a branch.
         if base in self.contexts and base and shared == len(base.token_ids):
             base.token_ids, base.images, base.row_indices = token_ids, request.images, row_indices
             return base, shared

@@ -8,7 +8,6 @@ from rollout.chat.interface import LimitReachedError, RefusedError, Reply
 from rollout.chat.request import Chat
 from rollout.chat.streaming import Delta, parts_of
 from rollout.endpoint.dialect import Dialect, Json, effort_variables, event, function_tool
-from rollout.endpoint.stored_items import StoredItems
 
 READ = (
     *("messages", "system", "tools", "tool_choice", "stop_sequences", "max_tokens", "thinking"),
@@ -29,12 +28,10 @@ SIGNATURE = "unsigned"
 class AnthropicMessages(Dialect):
     """A request for one message."""
 
-    def __init__(self, body: Json, stored: StoredItems) -> None:
-        super().__init__(body, stored)
-        self._index = -1
-        """The index of the block that was streamed last."""
-        self._open: str | None = None
-        """That block's type, while more may follow."""
+    _index = -1
+    """The index of the block that was streamed last."""
+    _open: str | None = None
+    """That block's type, while more may follow."""
 
     def read(self) -> Chat:
         body = self.body
@@ -129,6 +126,7 @@ class AnthropicMessages(Dialect):
                 }
             )
         if kind == "tool_use":
+            # A call arrives whole, so its block ends at once.
             yield self._delta(type="input_json_delta", partial_json=json.dumps(block["input"]))
             yield from self._close_block()
         else:

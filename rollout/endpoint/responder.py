@@ -74,6 +74,7 @@ class Responder:
         )
 
     def _on_tokens(self, draft: Draft) -> None:
+        # Each choice is announced once, in their order, before it has any token.
         if draft.index == len(self._streams):
             self._streams.append(ReplyStream(draft))
             self._prompt_tokens = len(draft.reader.request.prompt_ids)
@@ -122,6 +123,7 @@ class Responder:
 
     async def _end(self, texts: Iterable[str]) -> web.StreamResponse:
         data = "".join(texts).encode()
+        # Nothing has been sent yet, so it can go out in one piece, with its length.
         if not self.response.prepared:
             return web.Response(body=data, headers=self.response.headers)
         await self.response.write_eof(data)

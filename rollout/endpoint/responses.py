@@ -155,6 +155,7 @@ class Responses(Dialect):
 
     def change(self, choice: int, delta: Delta) -> Iterator[str]:
         if delta.kind == "log_probs":
+            # They go out with the next piece of text.
             self._log_probs += delta.value
             return
         if not self._open or self._open.kind != delta.kind:
@@ -174,6 +175,7 @@ class Responses(Dialect):
 
     def end(self, replies: list[Reply]) -> Iterator[str]:
         yield from self._close_item()
+        # This also stores the response, which must happen before the client learns that it is done.
         response = self.write(replies)
         yield self._event(response["status"], response=response)
 

@@ -130,6 +130,7 @@ class Endpoint:
             return _refusal(dialect, RefusedError(cause, status=401))
         task = asyncio.current_task()
         assert task
+        # The end of the episode cancels the handlers that are listed here.
         access.handlers.add(task)
         call = _Call(request, access, dialect)
         try:
@@ -164,6 +165,7 @@ async def _body(request: web.Request) -> Json:
         body = json.loads(await request.read())
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
+    # The client has left, and needs no refusal.
     except ConnectionError:
         raise
     except Exception as error:  # Its encoding may be broken too, and each layer has its own error.

@@ -6,6 +6,7 @@ change. Either way, each token has the version of the weights, and the log-prob,
 sampled.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from rollout.batch import Array, Finish
@@ -42,8 +43,7 @@ class ResumableRequests:
         self._stop_texts = StopTexts(decode) if decode else None
         self._requests: dict[int, Request] = {}
         self._before_engine: dict[int, Completion] = {}
-        """What each request had sampled when it last entered the engine."""
-        self._outside_engine: list[int] = []
+        """For each request that is in the engine, what it had sampled when it entered."""
         self._streamed: dict[int, int] = {}
         """For the requests that stream, how many tokens have been handed out since they entered."""
 
@@ -54,20 +54,16 @@ class ResumableRequests:
         for request, earlier in changes.added:
             self._requests[request.id] = request
             self.so_far[request.id] = earlier or Completion(request.id, [], [], Finish.PAUSED)
-            self._outside_engine.append(request.id)
-        if cancelled := self._requests.keys() & changes.cancelled:
-            # Every rank of a replica must abort in the same order, and a set has none.
-            self._abort(sorted(cancelled.difference(self._outside_engine)))
-            self._outside_engine = [
-                waiting for waiting in self._outside_engine if waiting not in cancelled
-            ]
-            for request_id in cancelled:
-                self._remove(request_id)
+        self._abort(self._before_engine.keys() & changes.cancelled)
+        for request_id in self._requests.keys() & changes.cancelled:
+            self._remove(request_id)
 
     def step(self) -> list[Completion]:
         """Advance all requests, and return those that have just ended, with all their tokens."""
         require_weights(self._engine)
-        waiting, self._outside_engine, ended = self._outside_engine, [], []
+        waiting, ended = [], []
+        if len(self._before_engine) < len(self._requests):  # Most steps need no search.
+            waiting = [key for key in self._requests if key not in self._before_engine]
         for request in map(self._continuation, waiting):
             earlier = self._before_engine[request.id] = self.so_far[request.id]
             if request.max_tokens <= 0:  # A resumed run has lowered the limit.
@@ -97,8 +93,7 @@ class ResumableRequests:
 
     def pause(self) -> None:
         """Take all requests out of the engine. The next step puts them back, the oldest first."""
-        self._abort(sorted(self._requests.keys() - self._outside_engine))
-        self._outside_engine = list(self._requests)
+        self._abort(self._before_engine)
 
     def hold(self) -> None:
         """Bring `so_far` up to date, and get ready for new weights.
@@ -108,17 +103,12 @@ class ResumableRequests:
         if not self._keeps_kv_cache:
             self.pause()
             return
-        inside = self._requests.keys() - self._outside_engine
-        for state in self._engine.running(inside):
+        running = self._engine.running(self._before_engine)
+        for state in running:
             self._extend(state.completion())
-            inside.remove(state.request.id)
         # Those without a token yet start again, or they could take their prompts from the old
         # weights' prefix cache.
-        self._abort(sorted(inside))
-        outside = inside.union(self._outside_engine)
-        self._outside_engine = [
-            request_id for request_id in self._requests if request_id in outside
-        ]
+        self._abort(self._before_engine.keys() - {state.request.id for state in running})
 
     def _stopped(self) -> list[Completion]:
         """End the requests whose newest tokens complete one of their stop texts."""
@@ -131,9 +121,13 @@ class ResumableRequests:
         aborted = self._engine.abort(stopped) if stopped else []
         return [replace(completion, finish=Finish.STOP) for completion in aborted]
 
-    def _abort(self, ids: list[int]) -> None:
-        for completion in self._engine.abort(ids) if ids else ():
+    def _abort(self, ids: Collection[int]) -> None:
+        # Every rank of a replica must abort in the same order, and a set has none.
+        in_order = sorted(ids)
+        for completion in self._engine.abort(in_order) if ids else ():
             self._extend(completion)
+        for request_id in in_order:
+            del self._before_engine[request_id]
 
     def _continuation(self, request_id: int) -> Request:
         request, sampled = self._requests[request_id], self.so_far[request_id].token_ids

@@ -74,6 +74,7 @@ def write_tiny_model(
             f"{model.path} cannot be shrunk for a rehearsal: {first_line(error)}"
         ) from None
     for file in description_files(source):
+        # The tiny model has written its own.
         if file.name != "config.json":
             shutil.copyfile(file, target / file.name)
     return parameters

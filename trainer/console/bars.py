@@ -78,6 +78,7 @@ def bar(name: str, fraction: float = 0, recurs: bool = False) -> Iterator[Bar]:
 def print_line(line: str) -> None:
     """Print a line above the bars, from any thread."""
     with _drawing:
+        # With its line break it is one write, which another thread's output cannot split.
         print(f"{line}\n", end="", flush=True)
 
 

@@ -29,6 +29,7 @@ def without_secrets(batch: Batch, tokenizer: Tokenizer) -> Batch:
             _overwrite(token_ids, secret, decode, asterisk)
         return token_ids
 
+    # The update still needs the real tokens, so only copies are changed.
     token_ids = batch.token_ids.copy()
     for row in batch.split(token_ids):
         hide_in(row)

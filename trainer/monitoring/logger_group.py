@@ -54,18 +54,18 @@ class _LoggerThread(threading.Thread):
         self, name: str, settings: dict[str, Any], folder: Path, after: threading.Thread | None
     ) -> None:
         # As a daemon, a logger that hangs cannot keep the process from ending.
-        super().__init__(name=name, daemon=True)
-        self._after = after
+        super().__init__(target=self._serve, args=(settings, folder, after), name=name, daemon=True)
         self._messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        self._build = functools.partial(LOGGERS[name], settings, folder)
         self.start()
 
-    def run(self) -> None:
-        if self._after:  # Some libraries have one run at a time.
-            self._after.join()
+    def _serve(
+        self, settings: dict[str, Any], folder: Path, after: threading.Thread | None
+    ) -> None:
+        if after:  # Some libraries have one run at a time.
+            after.join()
         guard = _FailureGuard(self.name)
         with guard():
-            logger = self._build()
+            logger = LOGGERS[self.name](settings, folder)
             for message in iter(self._messages.get, None):
                 with guard():
                     message(logger)
@@ -117,6 +117,7 @@ class LoggerGroup:
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Append a step's metrics to metrics.jsonl, and queue them for every logger."""
         plain = KnownSecrets().hide(Meter(metrics).plain()) | {"training/restarts": self.restarts}
+        # This comes first, since a warning about the write is stored with that step.
         self._folder.logged_step = step
         with self._file_guard():
             self._file.append(step, plain)

@@ -185,6 +185,7 @@ class DecodeBatch:
         else:
             output = self._model(**inputs, **self._options)
             logits = output.logits[:, -1]
+        # The images belong to the prefill, and are dropped after it.
         self._cache, self._image_inputs = output.past_key_values, []
         return logits
 

@@ -74,6 +74,7 @@ class BuiltinEngine:
         )
         self._waiting: dict[int, Request] = {}
         self._batches: list[DecodeBatch] = []
+        # Buffers stay on the device through a sleep, since a sync sends only the persistent ones.
         for buffer in meta_model.buffers():
             buffer.data = buffer.to(device)
         self.wake("weights")
@@ -166,6 +167,7 @@ class BuiltinEngine:
         )
         if running and fitting < min(min_batch_size, len(candidates)):
             return
+        # A request that is too large by itself must still run, and does so alone.
         requests = candidates[: max(fitting, 1)]
         for request in requests:
             del self._waiting[request.id]

@@ -64,6 +64,7 @@ def _apply_top_k_top_p(logits: Tensor, sampling: Sampling) -> Tensor:
         logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
     if sampling.top_p < 1:
         sorted_probs, order = logits.softmax(-1).sort(descending=True)
+        # The token that crosses top-p is kept, so at least one is.
         is_dropped = sorted_probs.cumsum(-1) - sorted_probs >= sampling.top_p
         logits = logits.masked_fill(is_dropped.scatter(-1, order, is_dropped), -torch.inf)
     return logits

@@ -64,6 +64,7 @@ def vllm_arguments(
         "skip_tokenizer_init": True,
         # The model's own generation config must add nothing to a request's sampling.
         "generation_config": "vllm",
+        # These are the log-probs after temperature, top-k and top-p, as the trainer computes them.
         "logprobs_mode": LOG_PROBS_MODE,
         # The ranks of a replica each sample, so they need the same seed.
         "seed": settings.seed + rank // rollout.tensor_model_parallel_size,
@@ -139,6 +140,7 @@ def vllm_arguments(
             # one in each layer.
             one_row += 2 * FP32_BYTES * recurrent_state_size(architecture) * recurrent_layers
         rows = min(rollout.max_num_seqs, math.ceil(settings.groups_in_flight * rollout.n / ranks))
+        # Whatever the upper bound, the cache must have room for the longest row.
         cache_bytes = max(min(rows * one_row, CPU_CACHE_BYTES), 2 * one_row, CPU_CACHE_BYTES // 32)
         arguments |= {
             "kv_cache_memory_bytes": cache_bytes,

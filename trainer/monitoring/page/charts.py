@@ -172,6 +172,7 @@ def _line(
         "type": "scatter",
         "name": _as_text(name),
         "x": steps,
+        # Five digits are enough for a chart, and keep the page small.
         "y": [float(f"{series[step]:.5g}") for step in steps],
         "mode": "lines+markers" if len(steps) <= MARKED_POINTS else "lines",
         "line": {"color": colour, "dash": dash, "width": 1.5},
