@@ -1,5 +1,4 @@
-"""Tell a failure that the policy may have caused, which is a loss, from an outage, which says
-nothing about it."""
+"""Tell a loss, which the policy may have caused, from an outage, which says nothing about it."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -8,16 +7,18 @@ Kind = Literal["policy", "infrastructure"]
 # Clients define their own errors, and importing each library to name them would be slow. These are
 # the names that the standard library, requests, httpx, aiohttp, openai, anthropic and litellm give
 # to a server that is not serving.
-OUTAGE_CLASSES = frozenset(
-    {"ConnectionRefusedError", "gaierror", "NewConnectionError", "ConnectError", "ConnectTimeout"}
-    | {
-        "ClientConnectorError",
-        "RateLimitError",
-        "AuthenticationError",
-        "ServiceUnavailableError",
-        "OverloadedError",
-    }
-)
+OUTAGE_CLASSES = {
+    "ConnectionRefusedError",
+    "gaierror",
+    "NewConnectionError",
+    "ConnectError",
+    "ConnectTimeout",
+    "ClientConnectorError",
+    "RateLimitError",
+    "AuthenticationError",
+    "ServiceUnavailableError",
+    "OverloadedError",
+}
 OUTAGE_STATUSES = frozenset({401, 429, 502, 503, 529})
 
 
@@ -49,8 +50,7 @@ def stated_kind(error: BaseException) -> Kind | None:
 
 
 def is_outage(error: BaseException) -> bool:
-    """Return whether an error is stated to be an outage or, unless it states a kind, says that a
-    server is down."""
+    """Return whether an error states an outage or, if it states no kind, looks like one."""
     if kind := stated_kind(error):
         return kind == "infrastructure"
     return any(map(_is_from_dead_server, causes(error)))
@@ -69,9 +69,8 @@ def http_statuses(error: BaseException) -> list[int]:
 
 
 def _is_from_dead_server(error: BaseException) -> bool:
-    if any(status in OUTAGE_STATUSES for status in http_statuses(error)):
-        return True
-    return any(base.__name__ in OUTAGE_CLASSES for base in type(error).__mro__)
+    classes = {base.__name__ for base in type(error).__mro__}
+    return bool(classes & OUTAGE_CLASSES or OUTAGE_STATUSES.intersection(http_statuses(error)))
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
@@ -81,5 +80,7 @@ def causes(error: BaseException) -> Iterator[BaseException]:
         if id(current := waiting.pop(0)) not in seen:
             seen.add(id(current))
             yield current
-            waiting += current.exceptions if isinstance(current, BaseExceptionGroup) else []
-            waiting += [cause] if (cause := current.__cause__ or current.__context__) else []
+            if isinstance(current, BaseExceptionGroup):
+                waiting += current.exceptions
+            if cause := current.__cause__ or current.__context__:
+                waiting.append(cause)
