@@ -20,10 +20,11 @@ import pyarrow.parquet as pq
 
 from config.load import load_config
 from trainer.checks.inputs import load_inputs
+from trainer.curriculum.stack import build_curriculum
 from trainer.data.examples import verl_row
-from trainer.data.order import PromptOrder
 from trainer.memory.workload import Workload
 from trainer.run.changes import RunInputs
+from trainer.storage.snapshot import Snapshot
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMATS = ("parquet", "jsonl", "csv")
@@ -79,9 +80,10 @@ def measure(file: Path, overrides: list[str]) -> tuple[float, float, float]:
     assert inputs.splits, [*inputs.model_failures, *inputs.data_failures]
     training, validation = inputs.splits
     RunInputs.of(config, training, validation)
-    order = PromptOrder.of(training, config)
+    curriculum = build_curriculum(config, training, Snapshot())
     Workload(training.mean_length)
-    training.encode([training[row] for row in order.take(config.data.train_batch_size).values()])
+    draws = curriculum.draw(config.data.train_batch_size, step=1)
+    training.encode([training[draw.row] for draw in draws])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     return time.perf_counter() - start, time.process_time() - cpu_start, peak
 

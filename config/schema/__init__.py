@@ -25,6 +25,7 @@ from config.schema.keys import (
     ULYSSES,
 )
 from config.schema.model import FrozenFsdpConfig, FsdpConfig, ModelConfig, PolicyModelConfig
+from config.schema.modes import Mode
 from config.schema.multi_turn import MultiTurnConfig
 from config.schema.reward import CodeConfig, RewardConfig, RewardFunctionConfig, RewardKwargsConfig
 from config.schema.rollout import RolloutConfig, SamplingConfig

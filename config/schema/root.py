@@ -1,7 +1,6 @@
 """`Config`, the root of all sections, with the values that are derived from more than one
 section."""
 
-import math
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
@@ -13,6 +12,7 @@ from config.schema.distillation import DistillationConfig
 from config.schema.fields import field_values, section, setting, settings_of
 from config.schema.keys import ACTOR
 from config.schema.model import PolicyModelConfig
+from config.schema.modes import Mode, mode_of
 from config.schema.reward import RewardConfig
 from config.schema.rollout import RolloutConfig
 from config.schema.trainer import ProfilerConfig, RayConfig, TrainerConfig
@@ -186,24 +186,9 @@ class Config:
         return self.needs_engine and not self.has_separate_engines
 
     @property
-    def max_staleness(self) -> float:
-        """The most steps that may lie between the one that starts a group and the one that trains
-        it."""
-        if self.is_async:
-            return (self.trainer.v1.sampler.max_off_policy_threshold or math.inf) - 1
-        return self.rollout.partial.max_staleness if self.rollout.partial.enable else 0
-
-    @property
-    def groups_in_flight(self) -> int:
-        """The most groups that are started and not yet trained on.
-
-        More could not all be trained in time.
-        """
-        modes, partial = self.trainer.v1, self.rollout.partial
-        batches = partial.over_sampling if partial.enable else 1
-        if self.is_async:
-            batches = 1 + getattr(modes, modes.trainer_mode).num_warmup_batches
-        return math.ceil(self.data.train_batch_size * min(batches, 1 + self.max_staleness))
+    def mode(self) -> Mode:
+        """How generation and training take turns."""
+        return mode_of(self.trainer.v1, self.rollout, self.data, bool(self.algorithm.filter_key))
 
     @property
     def needs_reference(self) -> bool:

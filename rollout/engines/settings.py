@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from config.schema import Config, DataConfig, PolicyModelConfig, RolloutConfig
+from config.schema import Config, DataConfig, Mode, PolicyModelConfig, RolloutConfig
 
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.7
 
@@ -22,8 +22,7 @@ class EngineSettings:
     timeout_s: float
     stall_timeout_s: float
     has_images: bool
-    groups_in_flight: int
-    is_async: bool
+    mode: Mode
     has_own_devices: bool
     records_experts: bool
     """Whether the engine returns the experts that it chooses."""
@@ -42,8 +41,7 @@ class EngineSettings:
             timeout_s=timeout_s,
             stall_timeout_s=trainer.stall_timeout_s,
             has_images=config.has_images,
-            groups_in_flight=config.groups_in_flight,
-            is_async=config.is_async,
+            mode=config.mode,
             has_own_devices=config.has_separate_engines,
             records_experts=config.actor.router_replay.mode == "R3" and not trainer.val_only,
         )

@@ -1,7 +1,6 @@
 """The real scheduler and replica loop in one process, on responses of set lengths and scores."""
 
 from concurrent.futures import Future
-from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,13 +14,14 @@ from rollout.episodes import SingleTurnRequests
 from rollout.replica import ReplicaRollout, SliceResult
 from trainer.cluster.generator import Generator
 from trainer.cluster.stop_signals import StopSignals
+from trainer.curriculum.order import RunLength
+from trainer.curriculum.stack import build_curriculum
 from trainer.data.examples import Example
 from trainer.data.identity import IDENTITY
-from trainer.data.order import PromptOrder
-from trainer.episodes.backlog import after_resume
+from trainer.episodes.backlog import read_snapshot
 from trainer.episodes.environment import environment_of
 from trainer.episodes.scheduler import Scheduler
-from trainer.storage.budget_file import read_budget
+from trainer.storage.snapshot import Snapshot
 
 
 class CountingEngine:
@@ -148,19 +148,28 @@ class InstantRewards:
     submit_batch = submit
 
 
-def counting_scheduler(config, rows, group, checkpoint=None):
-    order = PromptOrder(len(rows), config.data, config.trainer)
-    generator = Generator(group, StopSignals(), EngineSettings.of(config, "hf"))
-    environment = environment_of(config, rows, InstantRewards())
-    order.prompts_taken = checkpoint.record.progress.prompts_drawn if checkpoint else 0
-    scheduler = Scheduler(
-        config, generator, environment, order, lambda batch, *_: batch, lambda: group.version
+class SteppedGenerator(Generator):
+    """Instead of a thread, it does the background's work at once and a set number of times."""
+
+    def start_background(self, work):
+        with mock.patch("time.sleep"):
+            for _ in range(self.turns if self.runs_in_background else 0):
+                work()
+
+
+def counting_scheduler(config, rows, group, checkpoint=None, background_turns=None):
+    """Separate engines get a real thread, unless `background_turns` says how much they do."""
+    kind = Generator if background_turns is None else SteppedGenerator
+    generator = kind(group, StopSignals(), EngineSettings.of(config, "hf"))
+    generator.turns = background_turns
+    start = read_snapshot(checkpoint, config, rows) if checkpoint else Snapshot()
+    return Scheduler(
+        config.mode,
+        RunLength(len(rows), config.data.train_batch_size, config.trainer),
+        build_curriculum(config, rows, start),
+        environment_of(config, rows, InstantRewards()),
+        generator,
+        weight_version=lambda: group.version,
+        prepare=lambda batch, *_: batch,
+        snapshot=start,
     )
-    if checkpoint:
-        snapshot = replace(
-            after_resume(checkpoint, config, rows, order), budget=read_budget(checkpoint.folder)
-        )
-        scheduler.resume(
-            checkpoint.record.progress.step, snapshot, checkpoint.record.progress.metrics
-        )
-    return scheduler

@@ -22,9 +22,10 @@ from trainer.checks.rewards import reward_findings
 from trainer.cluster.engine_choice import engine_name, engine_problems, vllm_problems
 from trainer.cluster.launcher import joins_a_cluster
 from trainer.console.findings import report_findings, run_check
-from trainer.data.order import PromptOrder
+from trainer.curriculum.order import Order
+from trainer.curriculum.sampler import UserSampler
 from trainer.data.prompts import PromptSet, has_images
-from trainer.data.user_sampler import UserSampler
+from trainer.storage.checkpoint import Progress
 from workers.roles import Role, Roles, distinct_roles
 from workers.runtime.node import has_vllm_for
 
@@ -139,9 +140,9 @@ def _data_findings(
         "agents", agent_findings(config, training.encoder.tools, training.tokenizer, is_launch)
     )
     if not config.trainer.val_only:
-        PromptOrder.of(training, config)
+        order = Order(training, config.data, config.trainer, config.rollout.n, Progress())
         if config.data.sampler.class_path and not is_launch:
-            UserSampler(training, config.data).choose(config.data.train_batch_size)
+            UserSampler(order, training, config.data).draw(config.data.train_batch_size, step=1)
             yield Finding("data", "pass", f"{config.data.sampler.class_name} has chosen a batch.")
 
 

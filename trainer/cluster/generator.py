@@ -94,8 +94,7 @@ class Generator:
 
     def open(self, sampling: Sampling, stream: str) -> None:
         """Say how the episodes given to `submit` are sampled, and name their random numbers."""
-        config = self.settings.rollout
-        refills = self.settings.is_async or (config.partial.enable and not config.dynamic_dispatch)
+        refills = self.settings.mode.refills
         self._rollout = Rollout(
             self._replicas, self._lose, self.settings, sampling, stream, refills
         )

@@ -1,30 +1,46 @@
-"""Let a user's class choose the next prompts (`data.sampler`), in Tandem's form or in verl's."""
+"""The data that a user's sampler is shown, and the data that it may keep in a checkpoint.
 
-import base64
-import dataclasses
+A checkpoint may be someone else's, so a stored state is only data. It may name `PromptResult` by
+this module's path, which is therefore part of the format.
+"""
+
+import functools
 import importlib
-import operator
-import pickle
-import random
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from types import SimpleNamespace
+import io
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from omegaconf import OmegaConf
 
-from config.errors import StopError, UserError, first_line
-from config.schema import DataConfig
-from config.user_code import callable_in, import_file, user_imports_first
-from reward.verl_imports import stand_in_for_verl
-from rollout.batch import Batch, objects
+from tandem_internal.safe_pickle import load_pickle
 from trainer.data.prompts import PromptSet
-from trainer.data.sampler_state import load_state
 
-KEY = "data.sampler"
+DATA_TYPES = {
+    "builtins": (
+        "bool bytearray bytes complex dict float frozenset int list range set slice str tuple"
+    ),
+    "collections": "Counter OrderedDict defaultdict deque",
+    "datetime": "date datetime time timedelta timezone",
+    "decimal": "Decimal",
+    "fractions": "Fraction",
+    "pathlib": "PosixPath",
+    "pathlib._local": "PosixPath",
+    "random": "Random",
+    "types": "SimpleNamespace",
+    "numpy": "dtype",
+    "numpy._core.multiarray": "scalar",
+    "numpy._core.numeric": "_frombuffer",
+    "numpy.random._pickle": "__bit_generator_ctor __generator_ctor __randomstate_ctor",
+    "numpy.random._mt19937": "MT19937",
+    "numpy.random._pcg64": "PCG64 PCG64DXSM",
+    "numpy.random._philox": "Philox",
+    "numpy.random._sfc64": "SFC64",
+    "numpy.random.bit_generator": "SeedSequence __pyx_unpickle_SeedSequence",
+    "torch": "Size device",
+    "torch._C": "Generator",
+    "torch._utils": "_rebuild_tensor_v2",
+    "trainer.data.user_sampler": "PromptResult",
+}
 
 
 class PromptResult(NamedTuple):
@@ -35,11 +51,8 @@ class PromptResult(NamedTuple):
     """They leave out the responses whose reward has failed."""
 
 
-class _Rows(Sequence[dict[str, Any]]):
-    """The training rows as a sampler sees them.
-
-    They are read from the store when they are asked for.
-    """
+class SamplerRows(Sequence[dict[str, Any]]):
+    """The training rows as a sampler sees them. Each is read when it is asked for."""
 
     def __init__(self, prompts: PromptSet) -> None:
         self._prompts = prompts
@@ -51,168 +64,45 @@ class _Rows(Sequence[dict[str, Any]]):
         if isinstance(row, slice):
             return [self[index] for index in range(len(self))[row]]
         example = self._prompts[row]
-        return {
-            name: getattr(example, name)
-            for name in ("messages", "data_source", "ground_truth", "extra_info")
-        }
+        names = "messages", "data_source", "ground_truth", "extra_info"
+        return {name: getattr(example, name) for name in names}
 
 
-class UserSampler:
-    """The user's sampler.
-
-    One with `choose` has Tandem's form, and one that is iterated over has verl's.
-    """
-
-    def __init__(self, prompts: PromptSet, config: DataConfig) -> None:
-        self._rows = _Rows(prompts)
-        self._options = OmegaConf.create(dataclasses.asdict(config) | config.custom_cls.options)
-        kind = _sampler_class(config)
-        self._is_verls = not hasattr(kind, "choose")
-        self._iterator: Iterator[Any] = iter(())
-        self._yielded = 0
-        """How many rows the current iterator has given."""
-        self._origin = b""
-        """The sampler's attributes and the global random generators as they were when that iterator
-        was created."""
-        self._results: list[Batch] = []
-        with _blaming_the_sampler("could not be created", UserError):
-            self._sampler = (
-                kind(data_source=self._rows, data_config=self._options)
-                if self._is_verls
-                else kind(self._rows)
-            )
-        # A state that cannot be saved should end the run now, and not at its first checkpoint.
-        self.state()
-
-    def choose(self, count: int) -> list[int]:
-        with _blaming_the_sampler("failed to choose rows"):
-            chosen = (
-                [self._next() for _ in range(count)]
-                if self._is_verls
-                else self._sampler.choose(count)
-            )
-            rows = list(map(operator.index, chosen))
-        if len(rows) != count or not all(0 <= row < len(self._rows) for row in rows):
-            raise StopError(
-                f"{KEY} must give {count} row numbers from 0 to {len(self._rows) - 1}, and gave "
-                f"{rows!r:.200}."
-            )
-        return rows
-
-    def observe(self, group: Batch) -> None:
-        """Note a group that has been scored, whether or not it is trained on."""
-        self._results.append(group.only("scores"))
-
-    def end_step(self) -> None:
-        """Tell the sampler of the groups since the last call."""
-        groups, self._results = self._results, []
-        if groups and hasattr(self._sampler, "update"):
-            with _blaming_the_sampler("failed in `update`"):
-                self._sampler.update(
-                    self._as_verls_batch(groups)
-                    if self._is_verls
-                    else list(map(_result_of, groups))
-                )
-
-    def state(self) -> str:
-        """Return what a checkpoint keeps: the sampler's `state_dict()`, or else its attributes."""
-        need = "needs `state_dict` and `load_state_dict` with plain data, as it cannot be saved"
-        with _blaming_the_sampler(need, UserError):
-            state = (
-                self._sampler.state_dict()
-                if hasattr(self._sampler, "state_dict")
-                else self._attributes()
-            )
-            pickled = pickle.dumps((state, self._origin, self._yielded))
-            load_state(pickled, type(self._sampler))  # A resume must not be the first to refuse it.
-            return base64.b64encode(pickled).decode()
-
-    def restore(self, stored: str) -> None:
-        with _blaming_the_sampler("cannot take the checkpoint's state", UserError):
-            state, origin, yielded = load_state(base64.b64decode(stored), type(self._sampler))
-            if hasattr(self._sampler, "state_dict"):
-                self._sampler.load_state_dict(state)
-                return
-            # An iterator cannot be saved, so it is created again as it was, and skips what it had
-            # given.
-            if origin:
-                attributes, python_state, numpy_state = load_state(origin, type(self._sampler))
-                vars(self._sampler).update(attributes)
-                random.setstate(python_state)
-                np.random.set_state(numpy_state)
-                for _ in range(yielded):
-                    self._next()
-            vars(self._sampler).update(state)
-
-    def _attributes(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in vars(self._sampler).items()
-            if value is not self._rows and value is not self._options
-        }
-
-    def _next(self) -> Any:
-        if (row := next(self._iterator, None)) is None:
-            if not hasattr(self._sampler, "state_dict"):
-                self._origin = pickle.dumps(
-                    (self._attributes(), random.getstate(), np.random.get_state())
-                )
-            self._iterator, self._yielded = iter(self._sampler), 0
-            row = next(self._iterator, None)
-        self._yielded += 1
-        return row
-
-    def _as_verls_batch(self, groups: list[Batch]) -> SimpleNamespace:
-        """Return the parts of verl's `DataProto` that a curriculum reads."""
-        import torch  # Only this form of sampler needs it.
-
-        batch = Batch.concat(groups)
-        batch = batch.where(~np.isnan(batch.scores) & (batch.lengths > 0))
-        rows = [self._rows[batch.prompts[group_id].row] for group_id in batch.groups.tolist()]
-        places = np.arange(batch.lengths.max(initial=0))
-        scores = torch.tensor(
-            (places == batch.lengths[:, None] - 1) * batch.scores[:, None], dtype=torch.float32
-        )
-        tensors = {"token_level_scores": scores, "token_level_rewards": scores}
-        tensors["response_mask"] = torch.tensor(places < batch.lengths[:, None]).long()
-        others = {
-            name: objects([row[name] for row in rows]) for name in ("data_source", "extra_info")
-        }
-        others["index"] = objects([row["extra_info"].get("index", 0) for row in rows])
-        return SimpleNamespace(
-            batch=tensors, non_tensor_batch=others | {"uid": objects(list(map(str, batch.groups)))}
-        )
+def load_state(content: bytes, sampler_class: type) -> Any:
+    """Unpickle plain data, and objects of the classes that the sampler's own file defines."""
+    return load_pickle(content, functools.partial(_resolve, sampler_class.__module__))
 
 
-def _result_of(group: Batch) -> PromptResult:
-    [prompt] = group.prompts.values()
-    return PromptResult(prompt.row, group.scores[~np.isnan(group.scores)].tolist())
+def _resolve(own_module: str, module: str, name: str) -> Any:
+    if stand_in := STAND_INS.get((module, name)):
+        return stand_in
+    if name in DATA_TYPES.get(module, "").split():
+        return getattr(importlib.import_module(module), name)
+    if module != own_module:
+        return None
+    found: Any = importlib.import_module(module)
+    for part in name.split("."):
+        found = vars(found).get(part)
+        # What that file has merely imported is not the user's own.
+        if not isinstance(found, type) or found.__module__ != own_module:
+            return None
+    return found
 
 
-def _sampler_class(config: DataConfig) -> Any:
-    path, name = config.sampler.class_path or "", config.sampler.class_name or ""
-    stand_in_for_verl()
-    if path.startswith("pkg://"):
-        with _blaming_the_sampler("cannot be imported", UserError):
-            module = importlib.import_module(path.removeprefix("pkg://").replace("/", "."))
-    else:
-        with user_imports_first(file := Path(path.removeprefix("file://")).expanduser()):
-            module = import_file(file, f"{KEY}.class_path")
-    kind = callable_in(module, name, f"{KEY}.class_name")
-    if not (hasattr(kind, "choose") or hasattr(kind, "__iter__")):
-        raise UserError(
-            f"{KEY}.class_name: {name} needs a method `choose(count)`, or `__iter__` as in verl."
-        )
-    return kind
+def _empty_array(*_: Any) -> Any:
+    """Return an array for the pickle to fill. NumPy's own class would also take raw pointers."""
+    return np.empty(0)
 
 
-@contextmanager
-def _blaming_the_sampler(what: str, error_class: type[Exception] = StopError) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        cause = (
-            f"{type(error).__name__}: {first_line(error)} ({frame.filename}, line {frame.lineno})"
-        )
-        raise error_class(f"{KEY}: the sampler {what}: {cause}") from None
+def _torch_storage(content: bytes) -> Any:
+    """Read a tensor's memory. torch's own function for this would unpickle anything."""
+    import torch  # Few samplers need it.
+
+    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+
+
+STAND_INS = {
+    ("numpy", "ndarray"): _empty_array,
+    ("numpy._core.multiarray", "_reconstruct"): _empty_array,
+    ("torch.storage", "_load_from_bytes"): _torch_storage,
+}

@@ -1,93 +1,135 @@
-"""Describe the buffer's groups for a checkpoint, and recognise their prompts after a resume."""
+"""Describe the buffer's groups for a checkpoint, and recognise their prompts after a resume.
 
-import itertools
+No response goes on under another prompt than its own.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
 from hashlib import blake2b
 
 import numpy as np
 
 from config.log import log
 from config.schema import Config
-from rollout.batch import SAMPLE_BITS, Array, Batch
+from rollout.batch import SAMPLE_BITS, Batch, Finish
+from rollout.chat.trace import with_texts
+from trainer.curriculum.base import Curriculum, Group
+from trainer.curriculum.order import Order
 from trainer.data.identity import IDENTITY, locate
-from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
-from trainer.episodes.buffer import Group
-from trainer.episodes.source import Snapshot
+from trainer.episodes.buffer import Buffer
+from trainer.episodes.environment import Environment
+from trainer.storage.budget_file import read_budget
 from trainer.storage.buffer_file import read_buffer
-from trainer.storage.checkpoint import Backlog, Checkpoint
+from trainer.storage.checkpoint import Backlog, Checkpoint, Progress
+from trainer.storage.snapshot import Snapshot
 
 
-def backlog_of(groups: list[Group], step: int, versions: list[int], prompts: PromptSet) -> Backlog:
-    """Return the record of the groups that are in the buffer after a step."""
+def snapshot_of(buffer: Buffer, curriculum: Curriculum, prompts: PromptSet) -> Snapshot:
+    """Return what a run would go on from after the buffer's step."""
+    groups = buffer.groups.values()
     rows = [group.prompt.row for group in groups]
-    keys = map(
-        _prompt_key, prompts.identities(rows), (group.prompt.token_ids.tolist() for group in groups)
+    backlog = Backlog(
+        draws=list(buffer.groups),
+        ages=[buffer.step - group.started for group in groups],
+        rows=rows,
+        prompts=_keys(prompts, rows, [group.prompt.token_ids.tolist() for group in groups]),
+        versions=buffer.versions_in_use(),
+        sizes=[group.size for group in groups],
     )
-    ages = [step - group.started for group in groups]
-    sizes = [group.size for group in groups]
-    return Backlog(
-        [group.id for group in groups], ages, "", rows, list(keys), list(versions), sizes
-    )
+    episodes = [row for group in groups for row in (group.ended | group.paused).values()]
+    return Snapshot.of(buffer.step, episodes, backlog=backlog, **curriculum.state_dict())
 
 
-def after_resume(
-    checkpoint: Checkpoint, config: Config, prompts: PromptSet, order: PromptOrder
+def restored_groups(
+    snapshot: Snapshot, environment: Environment
+) -> tuple[list[Group], list[Batch], list[Batch]]:
+    """Return a snapshot's groups, its episodes that have ended, and those that are paused."""
+    backlog = snapshot.progress.backlog
+    prompts = environment.prompts(dict(zip(backlog.draws, backlog.rows, strict=True)))
+    columns = zip(prompts, backlog.sizes, backlog.ages, strict=True)
+    groups = [Group(prompt, size, started=snapshot.step - age) for prompt, size, age in columns]
+    by_id = {prompt.group_id: prompt for prompt in prompts}
+    stored = [rows.with_columns(prompts=by_id) for rows in snapshot.episodes]
+    ended = [rows.take(rows.finish != Finish.PAUSED) for rows in stored]
+    paused = [rows.take(rows.finish == Finish.PAUSED) for rows in stored]
+    return groups, [with_texts(rows, environment.rows.tokenizer) for rows in ended], paused
+
+
+def read_snapshot(
+    checkpoint: Checkpoint, config: Config, prompts: PromptSet, changes: Collection[str] = ()
 ) -> Snapshot:
-    """Return a checkpoint's buffer for today's data.
-
-    No response goes on under another prompt than its own.
-    """
+    """Return a checkpoint's state, without what `changes` to the data or settings have voided."""
     progress = checkpoint.record.progress
-    backlog = progress.backlog
-    if not backlog.draws:
-        return Snapshot(progress.prompts_drawn, sampler_state=progress.sampler_state)
-    rows = _rows_today(backlog, prompts, order)
-    encoded = prompts.encode([prompts[row] for row in rows.values()])
-    keys = dict(
-        zip(rows, map(_prompt_key, prompts.identities(list(rows.values())), encoded), strict=True)
-    )
-    before = dict(zip(backlog.draws, backlog.prompts, strict=True)) if backlog.prompts else keys
+    has_other_rows = "the training data" in changes
+    has_other_class = "data.sampler.class_name" in changes
+    has_sampler = config.data.sampler.class_path and progress.sampler_state
+    if has_sampler and (has_other_rows or has_other_class):
+        log.warning(
+            "warning: The sampler starts afresh, since its state belongs to other rows or another "
+            "class."
+        )
+        progress = replace(progress, sampler_state="")
+    budget = read_budget(checkpoint.folder) if config.algorithm.rollout_budget.enable else None
+    if budget and (has_other_rows or len(budget.rows) != len(prompts)):
+        log.warning(
+            "warning: The rollout budget starts afresh, since its memory belongs to other rows."
+        )
+        budget = None
+    if not progress.backlog.draws:
+        return Snapshot(progress, [], budget)
+    backlog, unchanged = _backlog_today(progress, config, prompts)
+    episodes = _usable(read_buffer(checkpoint), unchanged, config)
+    return Snapshot(replace(progress, backlog=backlog), episodes, budget)
+
+
+def _backlog_today(
+    progress: Progress, config: Config, prompts: PromptSet
+) -> tuple[Backlog, list[int]]:
+    """Return the groups that still have a row, and the ids of those whose prompt is the same."""
+    stored = progress.backlog
+    rows = _rows_today(progress, config, prompts)
+    token_ids = prompts.encode([prompts[row] for row in rows.values()])
+    keys = dict(zip(rows, _keys(prompts, list(rows.values()), token_ids), strict=True))
+    before = dict(zip(stored.draws, stored.prompts, strict=True)) if stored.prompts else keys
     unchanged = [group_id for group_id, key in keys.items() if key == before[group_id]]
     if len(unchanged) < len(before):
-        gone, changed = len(before) - len(rows), len(rows) - len(unchanged)
-        text = (
-            f"{gone} are dropped since their rows are gone, and {changed} start again under a "
-            "changed prompt"
-        )
-        log.warning("warning: Of %d paused groups, %s.", len(before), text)
-    if (
-        rows
-        and not config.max_staleness
-        and not (config.correction.rollout_is or config.correction.bypass_mode)
-    ):
         log.warning(
-            "note: The checkpoint holds %d groups from older weights, which are trained on first. "
-            "To correct for that, set algorithm.rollout_correction.rollout_is=token.",
-            len(rows),
+            f"warning: Of {len(before)} paused groups, {len(before) - len(rows)} are dropped since "
+            f"their rows are gone, and {len(rows) - len(unchanged)} start again under a changed "
+            "prompt."
         )
-    remains = [group_id in rows for group_id in backlog.draws]
-    ages, sizes = (
-        list(itertools.compress(values, remains)) for values in (backlog.ages, backlog.sizes)
-    )
+    is_corrected = config.correction.rollout_is or config.correction.bypass_mode
+    if rows and not config.mode.max_staleness and not is_corrected:
+        log.warning(
+            f"note: The checkpoint holds {len(rows)} groups from older weights, which are trained "
+            "on first. To correct for that, set algorithm.rollout_correction.rollout_is=token."
+        )
+    ages = dict(zip(stored.draws, stored.ages, strict=True))
+    # Only the rollout budget would let a small group grow.
+    keeps_sizes = config.algorithm.rollout_budget.enable
+    sizes = dict(zip(stored.draws, stored.sizes, strict=False)) if keeps_sizes else {}
+    full_size = config.rollout.n
     fitted = Backlog(
-        list(rows), ages, "", list(rows.values()), list(keys.values()), backlog.versions, sizes
+        draws=list(rows),
+        ages=[ages[group_id] for group_id in rows],
+        rows=list(rows.values()),
+        prompts=list(keys.values()),
+        versions=stored.versions,
+        sizes=[min(full_size, sizes.get(group_id, full_size)) for group_id in rows],
     )
-    return Snapshot(
-        progress.prompts_drawn,
-        fitted,
-        _usable(read_buffer(checkpoint), unchanged, config),
-        progress.sampler_state,
-    )
+    return fitted, unchanged
 
 
-def _rows_today(backlog: Backlog, prompts: PromptSet, order: PromptOrder) -> dict[int, int]:
+def _rows_today(progress: Progress, config: Config, prompts: PromptSet) -> dict[int, int]:
     """Return the row of each group that still has one. Format 1 did not store them."""
+    backlog = progress.backlog
     if not backlog.prompts:
+        order = Order(prompts, config.data, config.trainer, config.rollout.n, progress)
         return {group_id: order.row(group_id) for group_id in backlog.draws}
-    wanted = np.frombuffer(
-        bytes.fromhex("".join(key.partition(":")[0] for key in backlog.prompts)), IDENTITY
-    )
-    found = zip(backlog.draws, locate(wanted, prompts.identities(), distinct=False), strict=True)
+    identities = bytes.fromhex("".join(key.partition(":")[0] for key in backlog.prompts))
+    rows = locate(np.frombuffer(identities, IDENTITY), prompts.identities(), distinct=False)
+    found = zip(backlog.draws, rows, strict=True)
     return {group_id: row for group_id, row in found if row is not None}
 
 
@@ -96,13 +138,13 @@ def _usable(episodes: Batch | None, group_ids: list[int], config: Config) -> lis
     if not episodes or (episodes.traces is not None) != config.rollout.has_agents:
         return []
     samples = episodes.ids - (episodes.groups << SAMPLE_BITS)
-    fits = (samples < config.rollout.n) & (
-        episodes.response_lengths <= config.data.max_response_length
-    )
-    return [episodes.take(np.isin(episodes.groups, group_ids) & fits)]
+    is_wanted = np.isin(episodes.groups, group_ids) & (samples < config.rollout.n)
+    fits = episodes.response_lengths <= config.data.max_response_length
+    return [episodes.take(is_wanted & fits)]
 
 
-def _prompt_key(identity: Array, token_ids: list[int]) -> str:
-    return (
-        f"{identity.tobytes().hex()}:{blake2b(str(token_ids).encode(), digest_size=8).hexdigest()}"
-    )
+def _keys(prompts: PromptSet, rows: list[int], token_ids: list[list[int]]) -> list[str]:
+    """Return the identity of each row, with a digest of its prompt's tokens."""
+    digests = (blake2b(str(ids).encode(), digest_size=8).hexdigest() for ids in token_ids)
+    pairs = zip(prompts.identities(rows), digests, strict=True)
+    return [f"{identity.tobytes().hex()}:{digest}" for identity, digest in pairs]

@@ -11,10 +11,10 @@ from rollout.environments.service.client import ServiceSettings
 from rollout.episodes import Episode
 from trainer.cluster.generator import Generator
 from trainer.cluster.start import Workers
+from trainer.curriculum.filter import SCORE_METRICS
 from trainer.data.examples import Example
 from trainer.data.prompts import PromptSet
 from trainer.episodes.agent_setup import service_settings
-from trainer.episodes.dynamic_sampling import SCORE_METRICS
 from trainer.episodes.failed_episodes import FailedEpisodes
 from trainer.episodes.reward_calls import Calls
 from trainer.episodes.reward_model import RewardModelScorer

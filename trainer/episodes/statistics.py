@@ -1,4 +1,4 @@
-"""The metrics of the scheduler: how stale a batch is, and what the engines have done for it."""
+"""The scheduler's metrics: what a batch holds, how stale it is, and what the engines have done."""
 
 import math
 
@@ -6,23 +6,45 @@ import numpy as np
 
 from rollout.batch import Batch
 from rollout.replica import EngineWork
-from trainer.episodes.buffer import Group
-from trainer.monitoring.metrics import Metrics, mean_max_min
+from trainer.curriculum.base import Group
+from trainer.data.prompts import PromptSet
+from trainer.episodes.agents import trace_metrics
+from trainer.episodes.buffer import Buffer
+from trainer.monitoring.metrics import Metrics, episode_metrics, mean_max_min, source_metrics
 
 OFF_POLICY = "training/off_policy"
 
 
-def off_policy_metrics(batch: Batch, versions: list[int]) -> Metrics:
-    """Return how many steps old the episodes' weights are.
+def batch_metrics(episodes: Batch, rows: PromptSet, max_prompt_length: int) -> Metrics:
+    """Describe a step's episodes: as a whole, by their source, and by what their agents did."""
+    metrics = episode_metrics(episodes, max_prompt_length)
+    if names := rows.source_names([prompt.row for prompt in episodes.prompts.values()]):
+        metrics |= source_metrics(episodes, dict(zip(episodes.prompts, names, strict=True)))
+    return metrics if episodes.traces is None else metrics | trace_metrics(episodes.traces)
 
-    `versions` holds those of the last steps, up to this one.
-    """
-    has_tokens, offsets = batch.lengths > 0, batch.offsets
-    first = batch.weight_versions[offsets[:-1][has_tokens]]
-    last = batch.weight_versions[offsets[1:][has_tokens] - 1]
-    worst, least = (
-        len(versions) - np.searchsorted(versions, tokens, side="right") for tokens in (first, last)
-    )
+
+def buffer_metrics(buffer: Buffer, groups: list[Group], batch: Batch, work: EngineWork) -> Metrics:
+    """Say how far generation has run ahead of the batch that these groups form."""
+    if not buffer.mode.runs_ahead:
+        return {}
+    metrics = off_policy_metrics(batch, buffer.versions) | {
+        "training/trained_groups": len(groups),
+        "training/buffered_groups": len(buffer.groups),
+    }
+    as_partial: Metrics = {
+        "partial/generated_tokens": work.tokens,
+        "partial/groups_put_off": len(buffer.groups),
+        "partial/max_staleness": buffer.step - groups[0].started,
+    }
+    return metrics | as_partial if buffer.mode.reports_as_partial else metrics
+
+
+def off_policy_metrics(batch: Batch, versions: list[int]) -> Metrics:
+    """Return how many steps old the episodes' weights are. `versions` has the last steps' ones."""
+    has_tokens = batch.lengths > 0
+    first = batch.weight_versions[batch.offsets[:-1][has_tokens]]
+    last = batch.weight_versions[batch.offsets[1:][has_tokens] - 1]
+    worst, least = len(versions) - np.searchsorted(versions, [first, last], side="right")
     return {
         **mean_max_min(f"{OFF_POLICY}/trajectory_spans", worst - least + 1),
         **mean_max_min(f"{OFF_POLICY}/trajectory_staleness", least),
@@ -30,22 +52,23 @@ def off_policy_metrics(batch: Batch, versions: list[int]) -> Metrics:
     }
 
 
-def dropped_metrics(groups: list[Group], step: int) -> Metrics:
-    """Describe the groups that were dropped as too old."""
-    ages = np.array([step - group.started + 1 for group in groups])
-    return {f"{OFF_POLICY}/evicted_samples": len(groups)} | mean_max_min(
-        f"{OFF_POLICY}/evicted_samples_staleness", ages
-    )
+def stale_metrics(buffer: Buffer, stale: list[Group]) -> Metrics:
+    """Describe the groups that were dropped as too old, in a mode that drops them."""
+    if not buffer.mode.drops_stale:
+        return {}
+    ages = np.array([buffer.step - group.started + 1 for group in stale])
+    name = f"{OFF_POLICY}/evicted_samples"
+    return {name: len(stale), **mean_max_min(f"{name}_staleness", ages)}
 
 
 def work_metrics(work: EngineWork, replicas: int) -> Metrics:
     """Return the work of the average replica since the last batch."""
-    totals = {"busy_s": work.seconds, "steps": work.steps, "tokens": work.tokens}
-    metrics = {f"perf/engine/{name}": total / replicas for name, total in totals.items()} | {
-        "perf/engine/replicas": replicas
+    metrics = {
+        "perf/engine/busy_s": work.seconds / replicas,
+        "perf/engine/steps": work.steps / replicas,
+        "perf/engine/tokens": work.tokens / replicas,
+        "perf/engine/replicas": replicas,
     }
-    return metrics | (
-        {"perf/engine/token_latency_s": work.quickest_step_s}
-        if math.isfinite(work.quickest_step_s)
-        else {}
-    )
+    if math.isfinite(work.quickest_step_s):
+        metrics["perf/engine/token_latency_s"] = work.quickest_step_s
+    return metrics

@@ -80,7 +80,10 @@ class Planner:
         replicas = self.engine_devices(config) / config.rollout.tensor_model_parallel_size
         return max(
             1,
-            min(config.rollout.max_num_seqs, config.groups_in_flight * config.rollout.n / replicas),
+            min(
+                config.rollout.max_num_seqs,
+                config.mode.groups_in_flight * config.rollout.n / replicas,
+            ),
         )
 
     def engine_devices(self, config: Config) -> int:

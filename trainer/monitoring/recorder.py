@@ -14,9 +14,10 @@ from trainer.monitoring.hidden_tokens import without_secrets
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.samples import keep_samples, sampled_groups
 from trainer.storage.atomic import write_atomically
-from trainer.storage.budget_file import BudgetState, never_solved
+from trainer.storage.budget_file import never_solved
 from trainer.storage.episode_files import SavedStep
 from trainer.storage.run_folder import NEVER_SOLVED, RunFolder
+from trainer.storage.snapshot import Snapshot
 from trainer.storage.upgrade import record_text
 
 MOST_LISTED, LISTED_CHARACTERS = 100, 1000
@@ -73,9 +74,9 @@ class Recorder:
             with self._writing("Samples for the report"):
                 keep_samples(self._folder, step, groups)
 
-    def keep_never_solved(self, budget: BudgetState | None) -> None:
+    def keep_never_solved(self, snapshot: Snapshot) -> None:
         """List, for the report, the rows with the most responses and no score above 0."""
-        if not budget:
+        if not (budget := snapshot.budget):
             return
         entries, secrets = [], KnownSecrets()
         for row in never_solved(budget.rows, self._group_size)[:MOST_LISTED].tolist():

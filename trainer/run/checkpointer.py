@@ -14,13 +14,11 @@ from config.schema import ACTOR_ROLE, Config, Content
 from config.show import without_secrets
 from tandem_internal.paths import MODEL_FOLDER, by_step, temporary_path
 from trainer.cluster.models import Models
-from trainer.episodes.source import Snapshot
 from trainer.run.changes import RunInputs
 from trainer.storage.atomic import remove
-from trainer.storage.budget_file import write_budget
-from trainer.storage.buffer_file import write_buffer
-from trainer.storage.checkpoint import CheckpointRecord, Progress, commit
+from trainer.storage.checkpoint import CheckpointRecord, commit
 from trainer.storage.run_folder import BEST, RunFolder
+from trainer.storage.snapshot import Snapshot
 from workers.roles import saved_contents
 
 BEST_RECORD = "best.json"
@@ -60,42 +58,42 @@ class Checkpointer:
             return time.monotonic() > self._started_at + trainer.save_interval_s
         return trainer.save_freq > 0 and step % trainer.save_freq == 0
 
-    def start(self, progress: Progress, snapshot: Snapshot) -> None:
+    def start(self, snapshot: Snapshot) -> None:
         """Return once the state is in host memory.
 
         If writing it fails, the workers warn and training goes on.
         """
-        if self._contents and progress.step != self._started_step:
-            self._write(progress, self._contents, snapshot)
-            self._started_step, self._started_at = progress.step, time.monotonic()
+        if self._contents and snapshot.step != self._started_step:
+            self._write(snapshot, self._contents)
+            self._started_step, self._started_at = snapshot.step, time.monotonic()
 
-    def start_on_request(self, progress: Progress, snapshot: Snapshot) -> None:
+    def start_on_request(self, snapshot: Snapshot) -> None:
         """Start a checkpoint that the user's code has asked for, even if the run keeps none of its
         own accord."""
         self._contents = saved_contents(self.models.roles)
-        self.start(progress, snapshot)
+        self.start(snapshot)
 
-    def save(self, progress: Progress, snapshot: Snapshot) -> bool:
+    def save(self, snapshot: Snapshot) -> bool:
         """Save and wait. Return whether this step now has a checkpoint."""
-        self.start(progress, snapshot)
+        self.start(snapshot)
         self._finish()
-        return progress.step == self._complete_step
+        return snapshot.step == self._complete_step
 
-    def save_with_model(self, progress: Progress, snapshot: Snapshot) -> Path:
+    def save_with_model(self, snapshot: Snapshot) -> Path:
         """Save and export.
 
         The checkpoint comes first, so that a model that finds no space can be exported later.
         """
-        target = self.folder.model_at(progress.step)
-        if self.save(progress, snapshot):
+        target = self.folder.model_at(snapshot.step)
+        if self.save(snapshot):
             is_written = target.exists() or self._has_model or self.models.actor.export(target)
         else:
-            self._write(progress, {ACTOR_ROLE: ["hf_model"]}, Snapshot(progress.prompts_drawn))
+            self._write(Snapshot(snapshot.progress), {ACTOR_ROLE: ["hf_model"]})
             self._finish()
-            is_written = progress.step == self._complete_step
+            is_written = snapshot.step == self._complete_step
         if not is_written:
             raise RunError(
-                f"The model of step {progress.step} could not be written. Make room, and start "
+                f"The model of step {snapshot.step} could not be written. Make room, and start "
                 "again."
             )
         return target
@@ -171,18 +169,15 @@ class Checkpointer:
             while partial.exists() and time.monotonic() < deadline:
                 time.sleep(0.2)
 
-    def _write(
-        self, progress: Progress, contents: dict[str, list[Content]], snapshot: Snapshot
-    ) -> None:
-        trainer, folder = self.config.trainer, self.folder.folder_at(progress.step)
+    def _write(self, snapshot: Snapshot, contents: dict[str, list[Content]]) -> None:
+        trainer, folder = self.config.trainer, self.folder.folder_at(snapshot.step)
         self._finish()
         for model in self.models.values():
             model.require_sound()  # This checkpoint may push out the last sound one.
         self._has_model = "hf_model" in contents[ACTOR_ROLE]
         if self._has_model and not self.models.actor.export(temporary_path(folder) / MODEL_FOLDER):
             return
-        write_buffer(snapshot.episodes, temporary_path(folder))
-        write_budget(snapshot.budget, temporary_path(folder))
+        snapshot.write(temporary_path(folder))
         shards: dict[str, list[str]] = {
             role: [part for part in ("model", "optimizer") if part in parts]
             for role, parts in contents.items()
@@ -192,7 +187,7 @@ class Checkpointer:
         keep = limits if contents is self._contents else (None, None)
         record = CheckpointRecord(
             self.run_id,
-            progress,
+            snapshot.progress,
             self.fingerprints,
             shards,
             without_secrets(self.config),
@@ -201,4 +196,4 @@ class Checkpointer:
         )
         finish = functools.partial(commit, folder, record, *keep)
         self.models.start_checkpoint(temporary_path(folder), shards, finish)
-        self._writing = progress.step
+        self._writing = snapshot.step

@@ -1,7 +1,6 @@
 """A training job: where it starts, how its parts are connected, and how it goes on after a worker
 has failed."""
 
-import dataclasses
 import os
 import uuid
 from dataclasses import dataclass
@@ -16,14 +15,15 @@ from trainer.algorithms.registry import algorithm_class, roles_of
 from trainer.cluster.profiler import Profiler
 from trainer.cluster.start import Workers, start_workers
 from trainer.cluster.stop_signals import StopSignals
+from trainer.curriculum.base import Curriculum
+from trainer.curriculum.order import RunLength
+from trainer.curriculum.stack import build_curriculum
 from trainer.data.demonstrations import DemonstrationSet
-from trainer.data.order import PromptOrder
 from trainer.data.prompts import PromptSet
-from trainer.data.user_sampler import UserSampler
-from trainer.episodes.backlog import after_resume
+from trainer.episodes.backlog import read_snapshot
 from trainer.episodes.environment import Environment, start_environment
 from trainer.episodes.scheduler import Scheduler
-from trainer.episodes.source import DemonstrationSource, EpisodeSource
+from trainer.episodes.source import DemonstrationSource, Source
 from trainer.evaluation.validation import LossValidator, RolloutValidator, Validator
 from trainer.memory.out_of_memory import OutOfMemoryError
 from trainer.memory.workload import Workload
@@ -44,7 +44,6 @@ from trainer.run.checkpointer import Checkpointer
 from trainer.run.loop import Trainer, seed_plugins
 from trainer.run.model_check import check_engine, explained_gap
 from trainer.run.recovery import Recovery
-from trainer.storage.budget_file import BudgetState, read_budget
 from trainer.storage.checkpoint import Checkpoint, Progress
 from trainer.storage.resume import (
     fingerprint,
@@ -53,6 +52,7 @@ from trainer.storage.resume import (
     starting_checkpoint,
 )
 from trainer.storage.run_folder import RunFolder
+from trainer.storage.snapshot import Snapshot
 from workers.colocated import ColocatedWorker
 from workers.roles import trained_roles
 
@@ -146,8 +146,8 @@ class Job:
 
     def _train_on_new_workers(self, checkpoint: Checkpoint | None, loggers: LoggerGroup) -> None:
         config, folder, progress = self.config, self.folder, _progress_of(checkpoint)
-        # A mistake in it should not wait for the workers to start.
-        user_sampler = self._user_sampler(checkpoint)
+        # A mistake in a user's sampler should not wait for the workers to start.
+        restored = None if config.trainer.val_only else self._restored(checkpoint)
         with start_workers(
             config, roles_of, folder.logs, self.stop, self._workload(), self.worker_class
         ) as workers:
@@ -165,16 +165,16 @@ class Job:
                     workers, self.training_rows, self.pool, algorithm_class(config).needs_signal
                 )
             validator = self._validator(workers, environment, loggers)
-            if config.trainer.val_only:
+            if not restored:
                 return loggers.log(progress.step, validator.run(progress.step))
-            order = self._order()
-            order.sampler = user_sampler
+            length = self._length()
             algorithm = algorithm_class(config)(config, models)
             if progress.kl_coefficient is not None:
                 algorithm.load_state_dict({"kl_coefficient": progress.kl_coefficient})
             trainer = Trainer(
                 config.trainer,
-                self._source(algorithm, workers, environment, order, checkpoint),
+                length,
+                self._source(algorithm, workers, environment, *restored),
                 algorithm,
                 validator,
                 Checkpointer(
@@ -194,7 +194,6 @@ class Job:
                 loggers,
                 Callbacks(config.trainer.callbacks, self.training_rows),
                 workers.devices,
-                progress,
             )
             try:
                 with self.stop.deferred():
@@ -222,65 +221,43 @@ class Job:
         algorithm: Algorithm,
         workers: Workers,
         environment: Environment | None,
-        order: PromptOrder,
-        checkpoint: Checkpoint | None,
-    ) -> EpisodeSource:
-        config, rows, progress = self.config, self.training_rows, _progress_of(checkpoint)
-        order.resume(progress)
+        start: Snapshot,
+        curriculum: Curriculum,
+    ) -> Source:
+        config, rows = self.config, self.training_rows
         if isinstance(rows, DemonstrationSet):
-            return DemonstrationSource(rows, order, config.data.train_batch_size, progress.metrics)
+            return DemonstrationSource(rows, curriculum, config.data.train_batch_size, start)
         assert workers.generator and environment and isinstance(algorithm, OnlineAlgorithm)
-        scheduler = Scheduler(
-            config,
-            workers.generator,
+        return Scheduler(
+            config.mode,
+            self._length(),
+            curriculum,
             environment,
-            order,
-            algorithm.prepare,
+            workers.generator,
             lambda: algorithm.models.actor.version,
+            algorithm.prepare,
+            start,
         )
+
+    def _restored(self, checkpoint: Checkpoint | None) -> tuple[Snapshot, Curriculum]:
+        config = self.config
+        rows = self.training_rows
+        start = Snapshot()
         if checkpoint:
-            snapshot = after_resume(checkpoint, config, rows, order)
-            snapshot = dataclasses.replace(snapshot, budget=self._budget_state(checkpoint))
-            scheduler.resume(progress.step, snapshot, progress.metrics)
-        return scheduler
-
-    def _budget_state(self, checkpoint: Checkpoint) -> BudgetState | None:
-        state = (
-            read_budget(checkpoint.folder) if self.config.algorithm.rollout_budget.enable else None
-        )
-        has_other_rows = state and "the training data" in changes_since(
-            checkpoint, self.config, self.inputs
-        )
-        if state and (has_other_rows or len(state.rows) != len(self.training_rows)):
-            log.warning(
-                "warning: The rollout budget starts afresh, since its memory belongs to other rows."
-            )
-            return None
-        return state
-
-    def _user_sampler(self, checkpoint: Checkpoint | None) -> UserSampler | None:
-        if not self.config.data.sampler.class_path or self.config.trainer.val_only:
-            return None
-        seed_plugins(self.config.trainer.seed, 0)
-        sampler = UserSampler(self.training_rows, self.config.data)
-        if checkpoint and (state := checkpoint.record.progress.sampler_state):
-            changes = changes_since(checkpoint, self.config, self.inputs)
-            if changes.keys() & {"the training data", "data.sampler.class_name"}:
-                log.warning(
-                    "warning: The sampler starts afresh, since its state belongs to other rows or "
-                    "another class."
-                )
-            else:
-                sampler.restore(state)
-        return sampler
+            changes = changes_since(checkpoint, config, self.inputs)
+            start = read_snapshot(checkpoint, config, rows, changes)
+        if config.data.sampler.class_path:
+            seed_plugins(config.trainer.seed, 0)
+        return start, build_curriculum(config, rows, start)
 
     def _workload(self) -> Workload:
         if self.config.trainer.val_only:
             return Workload()
         return Workload(self.training_rows.mean_length)
 
-    def _order(self) -> PromptOrder:
-        return PromptOrder.of(self.training_rows, self.config)
+    def _length(self) -> RunLength:
+        config = self.config
+        return RunLength(len(self.training_rows), config.data.train_batch_size, config.trainer)
 
     def _is_finished(self, checkpoint: Checkpoint) -> bool:
         """Return whether nothing is left to do.
@@ -295,7 +272,7 @@ class Job:
         if (
             not is_this_run
             or self.config.trainer.val_only
-            or not self._order().ends_at(record.progress)
+            or not self._length().ends_at(record.progress)
         ):
             return False
         return self.folder.model_at(step).exists() and self.folder.has_logged(step)

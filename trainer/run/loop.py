@@ -2,7 +2,7 @@
 
 import random
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from trainer.algorithms.base import Algorithm, Schedule
 from trainer.cluster.profiler import Profiler
 from trainer.cluster.stop_signals import StoppedError
 from trainer.console.bars import bar
-from trainer.episodes.source import EpisodeSource
+from trainer.curriculum.order import RunLength
+from trainer.episodes.source import Source
 from trainer.evaluation.validation import Validator
 from trainer.monitoring.callbacks import Callbacks
 from trainer.monitoring.health import HealthMonitor
@@ -33,7 +34,8 @@ class Trainer:
     validates and logs."""
 
     config: TrainerConfig
-    source: EpisodeSource
+    length: RunLength
+    source: Source
     algorithm: Algorithm
     validator: Validator
     checkpointer: Checkpointer
@@ -43,8 +45,14 @@ class Trainer:
     loggers: LoggerGroup
     callbacks: Callbacks
     devices: int
-    progress: Progress
-    """The loop's only state, as of the last finished step."""
+
+    def __post_init__(self) -> None:
+        self._snapshot = self.source.snapshot
+        """The loop's only state, as of the last finished step. The source's may be ahead."""
+
+    @property
+    def progress(self) -> Progress:
+        return self._snapshot.progress
 
     def fit(self, has_logged_start: bool) -> None:
         """Train to the end.
@@ -52,16 +60,14 @@ class Trainer:
         If anything ends the run early, save the last finished step first, if that is possible.
         """
         self._updates_at_progress = self.algorithm.models.updates
-        self._snapshot = self.source.snapshot
         try:
             self._run_steps(has_logged_start)
         except StoppedError as error:
             step = self.progress.step
             if not step:
                 raise
-            if not self.checkpointer.save(
-                self.progress, self._snapshot
-            ):  # Then another start would only do the same again.
+            # Without a checkpoint, another start would only do the same again.
+            if not self.checkpointer.save(self._snapshot):
                 raise RunError(
                     f"{error} Step {step} is not saved: see trainer.save_freq, or a warning above."
                 ) from None
@@ -69,7 +75,7 @@ class Trainer:
         except StopError as error:
             if not self.progress.step:
                 raise
-            model = self.checkpointer.save_with_model(self.progress, self._snapshot)
+            model = self.checkpointer.save_with_model(self._snapshot)
             raise StopError(
                 f"{error}\nThe model of step {self.progress.step} is in {model}"
             ) from None
@@ -84,26 +90,26 @@ class Trainer:
                 )
             raise
         with bar("saving the model"):
-            self.checkpointer.save_with_model(self.progress, self._snapshot)
+            self.checkpointer.save_with_model(self._snapshot)
 
     def _save_after_crash(self) -> bool:
         # The weights must still be those of that step, and a second failure must not hide the
         # first.
         if self.progress.step and self.algorithm.models.updates == self._updates_at_progress:
             with suppress(Exception):
-                return self.checkpointer.save(self.progress, self._snapshot)
+                return self.checkpointer.save(self._snapshot)
         return False
 
     def _run_steps(self, has_logged_start: bool) -> None:
         if not has_logged_start and (meter := self._with_validation(Meter(self.progress.metrics))):
             self.loggers.log(self.progress.step, meter)
-        with bar("training", self.source.order.fraction_done(self.progress)) as show:
+        with bar("training", self.length.fraction_done(self.progress)) as show:
             while not self._is_finished:
                 if self._conclude(*self._step()):
                     log.info("A callback has ended the run after step %d.", self.progress.step)
                     return
                 self.health.require_learning(self._is_finished)
-                show(self.source.order.fraction_done(self.progress))
+                show(self.length.fraction_done(self.progress))
 
     def _conclude(self, episodes: Batch, meter: Meter) -> bool:
         """Save and validate if that is due, call the callbacks, and log.
@@ -114,10 +120,10 @@ class Trainer:
         """
         if self._is_finished or self.checkpointer.is_due(self.progress.step):
             with meter.time("save_checkpoint"):
-                self.checkpointer.start(self.progress, self._snapshot)
+                self.checkpointer.start(self._snapshot)
         step = self.callbacks.after_step(self.progress.step, episodes, self._with_validation(meter))
         if step.wants_save:
-            self.checkpointer.start_on_request(self.progress, self._snapshot)
+            self.checkpointer.start_on_request(self._snapshot)
         self.loggers.log(step.number, meter)
         return step.wants_stop
 
@@ -125,13 +131,12 @@ class Trainer:
         source, algorithm, models = self.source, self.algorithm, self.algorithm.models
         meter, step = Meter(), self.progress.step + 1
         models.stop.check()
-        source.order.update_expected_steps(self.progress)
-        schedule = Schedule(step, source.order.expected_steps)
+        schedule = Schedule(step, self.length.expected_steps(self.progress))
         # With separate engines a sampler also draws during the update, so the two seeds must
         # differ.
         seed_plugins(self.config.seed, step, "/prompts")
         with self.profiler.tracing(step), meter.time("step"):
-            meter["training/epoch"] = source.order.epoch
+            meter["training/epoch"] = self.length.epoch(self.progress)
             episodes = source.next(meter)
             self.recorder.keep_episodes(
                 episodes,
@@ -149,28 +154,25 @@ class Trainer:
                 algorithm.learn(trainable, schedule, meter) if len(trainable) else None
             )
             # An error in the bookkeeping below must not cost the update.
-            self._finish_step(step, meter)
+            self._finish_step(meter)
             self.recorder.keep_samples(episodes, with_advantages, step)
-            self.recorder.keep_never_solved(self._snapshot.budget)
+            self.recorder.keep_never_solved(self._snapshot)
             meter |= source.metrics(episodes) | models.status()
         meter |= speed_metrics(episodes, meter, self.devices) | {"training/global_step": step}
         self.health.observe(episodes, meter)
-        self._finish_step(step, meter)
+        self._finish_step(meter)
         return episodes, meter
 
-    def _finish_step(self, step: int, meter: Meter) -> None:
-        snapshot, models = self.source.snapshot, self.algorithm.models
-        self.progress = Progress(
-            step,
-            snapshot.prompts_taken,
-            self.algorithm.state_dict().get("kl_coefficient"),
-            meter.plain(),
-            snapshot.backlog,
-            models.actor.version,
-            snapshot.sampler_state,
-            self.source.order.mixture_draws(snapshot.prompts_taken),
+    def _finish_step(self, meter: Meter) -> None:
+        models = self.algorithm.models
+        progress = replace(
+            self.source.snapshot.progress,
+            kl_coefficient=self.algorithm.state_dict().get("kl_coefficient"),
+            metrics=meter.plain(),
+            weight_version=models.actor.version,
         )
-        self._updates_at_progress, self._snapshot = models.updates, snapshot
+        self._snapshot = replace(self.source.snapshot, progress=progress)
+        self._updates_at_progress = models.updates
 
     def _with_validation(self, meter: Meter) -> Meter:
         """Validate if that is due, and add the metrics to the meter."""
@@ -187,7 +189,7 @@ class Trainer:
 
     @property
     def _is_finished(self) -> bool:
-        return self.source.order.ends_at(self.progress)
+        return self.length.ends_at(self.progress)
 
     @property
     def _validation_is_due(self) -> bool:

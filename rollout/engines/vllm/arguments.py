@@ -139,7 +139,8 @@ def vllm_arguments(
             # vLLM grows a block of the KV cache to the size of a state, and a row takes at least
             # one in each layer.
             one_row += 2 * FP32_BYTES * recurrent_state_size(architecture) * recurrent_layers
-        rows = min(rollout.max_num_seqs, math.ceil(settings.groups_in_flight * rollout.n / ranks))
+        episodes = settings.mode.groups_in_flight * rollout.n
+        rows = min(rollout.max_num_seqs, math.ceil(episodes / ranks))
         # Whatever the upper bound, the cache must have room for the longest row.
         cache_bytes = max(min(rows * one_row, CPU_CACHE_BYTES), 2 * one_row, CPU_CACHE_BYTES // 32)
         arguments |= {

@@ -21,7 +21,12 @@ def test_the_defaults_of_each_mode(monkeypatch):
     monkeypatch.setenv("MODE", "sync")
     modes = [job(f"{MODE}=${{oc.env:MODE}}"), job(f"{MODE}=colocate_async"), job(*SEPARATE)]
     found = [
-        (one.correction.rollout_is, one.groups_in_flight, one.max_staleness, one.rollout.devices)
+        (
+            one.correction.rollout_is,
+            one.mode.groups_in_flight,
+            one.mode.max_staleness,
+            one.rollout.devices,
+        )
         for one in modes
     ]
     assert found == [(None, 1024, 0, 0), ("token", 2048, 7, 0), ("token", 3072, 7, 4)]
@@ -41,7 +46,7 @@ def test_one_step_off():
     config = job(
         "--config-name=one_step_off_ppo_trainer", *line, "actor_rollout_ref.hybrid_engine=False"
     )
-    assert (config.has_separate_engines, config.rollout.devices, config.max_staleness) == (
+    assert (config.has_separate_engines, config.rollout.devices, config.mode.max_staleness) == (
         True,
         2,
         1,
@@ -62,11 +67,12 @@ def test_fully_async():
         config.trainer.total_training_steps,
         config.rollout.devices,
     ) == (512, 100, 8)
-    assert (config.groups_in_flight, config.correction.bypass_mode) == (1024, True)
+    assert (config.mode.groups_in_flight, config.correction.bypass_mode) == (1024, True)
     assert (
-        job(*FULLY_ASYNC, *line, "async_training.staleness_threshold=2").groups_in_flight == 3 * 512
+        job(*FULLY_ASYNC, *line, "async_training.staleness_threshold=2").mode.groups_in_flight
+        == 3 * 512
     )
-    assert job(*FULLY_ASYNC, *line, "async_training.staleness_threshold=0").max_staleness == 0
+    assert job(*FULLY_ASYNC, *line, "async_training.staleness_threshold=0").mode.max_staleness == 0
 
 
 @pytest.mark.parametrize(

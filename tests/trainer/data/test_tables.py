@@ -20,10 +20,12 @@ from config.schema import DataConfig
 from rollout.tokenizer import Tokenizer
 from tests.support.launches import MODEL, config_with, job_of, run_command, verl_row, write_parquet
 from tests.support.models import write_chat_model
+from trainer.curriculum.mixture import Mixture
+from trainer.curriculum.stack import build_curriculum
 from trainer.data.files import read_rows
-from trainer.data.mixture import Mixture
-from trainer.data.order import PromptOrder
 from trainer.data.splits import load_splits
+from trainer.storage.checkpoint import Progress
+from trainer.storage.snapshot import Snapshot
 
 TABLE = [
     ["prompt", "answer", "data_source"],
@@ -289,9 +291,8 @@ def test_the_usual_layouts_of_sft_train_as_their_messages_do(load, tmp_path, row
 def test_every_batch_of_a_mixture_has_its_shares_and_no_row_repeats_early(sets, start):
     sizes, weights = zip(*sets, strict=True)
     data_sets = np.repeat(range(len(sets)), sizes)
-    mixture = Mixture(
-        data_sets, DataConfig(train_files=["a"] * len(sets), train_weights=list(weights))
-    )
+    config = DataConfig(train_files=["a"] * len(sets), train_weights=list(weights))
+    mixture = Mixture(data_sets, config, Progress())
     rows = mixture.rows(0, start + 64)
     assert mixture.rows(start, 64).tolist() == rows[start:].tolist()
     shares = np.bincount(data_sets[rows[start:]], minlength=len(sets))
@@ -312,9 +313,8 @@ def test_weights_follow_the_files_and_name_the_metrics(load, tmp_path):
         "data.train_batch_size=20",
     ]
     rows, _ = load(*line, "data.train_weights=[1,3]", "data.val_fraction=0.1")
-    taken = list(
-        PromptOrder.of(rows, config_with(*line, "data.train_weights=[1,3]")).take(200).values()
-    )
+    curriculum = build_curriculum(config_with(*line, "data.train_weights=[1,3]"), rows, Snapshot())
+    taken = [draw.row for draw in curriculum.draw(200, step=1)]
     assert Counter(rows.source_names(taken)) == {"big.csv": 50, "small.csv": 150}
     assert [f"{rows[row].messages[0]['content']}.csv" for row in taken] == rows.source_names(taken)
     with pytest.raises(UserError, match=r"1 weight.* for the 2 entries"):

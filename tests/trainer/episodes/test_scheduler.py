@@ -1,6 +1,7 @@
 """What the scheduler promises in every mode, on engines whose responses have set lengths."""
 
 import tempfile
+import time
 from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,9 +16,6 @@ from config.failures import Failure
 from tests.support.counting import CountingGroup, InstantRewards, Rows, counting_scheduler
 from tests.support.launches import ROLLOUT, config_with
 from trainer.monitoring.meter import Meter
-from trainer.storage.budget_file import write_budget
-from trainer.storage.buffer_file import write_buffer
-from trainer.storage.checkpoint import Progress
 
 BASE = config_with(
     *(
@@ -32,63 +30,66 @@ THRESHOLD, STRATEGY = (
     f"trainer.v1.sampler.max_off_policy_{name}" for name in ("threshold", "strategy")
 )
 ASYNC = {"trainer.v1.trainer_mode": "colocate_async"}
+SEPARATE = {"trainer.v1.trainer_mode": "separate_async"}
 LEFT_OUT = [
     "filter_groups/evicted_samples",
     "filter_groups/surplus_samples",
     "off_policy/evicted_samples",
 ]
-MODES = st.one_of(
-    st.fixed_dictionaries({f"{ROLLOUT}.dynamic_dispatch": st.booleans()}),
-    st.fixed_dictionaries(
+SYNC_MODES = st.fixed_dictionaries({f"{ROLLOUT}.dynamic_dispatch": st.booleans()})
+PARTIAL_MODES = st.fixed_dictionaries(
+    {
+        f"{ROLLOUT}.partial.enable": st.just(True),
+        f"{ROLLOUT}.partial.over_sampling": st.sampled_from([1.2, 2]),
+        f"{ROLLOUT}.partial.max_staleness": st.integers(1, 3),
+        f"{ROLLOUT}.dynamic_dispatch": st.booleans(),
+    }
+)
+
+
+def async_modes(name):
+    return st.fixed_dictionaries(
         {
-            f"{ROLLOUT}.partial.enable": st.just(True),
-            f"{ROLLOUT}.partial.over_sampling": st.sampled_from([1.2, 2]),
-            f"{ROLLOUT}.partial.max_staleness": st.integers(1, 3),
-            f"{ROLLOUT}.dynamic_dispatch": st.booleans(),
-        }
-    ),
-    st.fixed_dictionaries(
-        {
-            "trainer.v1.trainer_mode": st.just("colocate_async"),
-            "trainer.v1.colocate_async.num_warmup_batches": st.sampled_from([0, 0.5, 1, 3]),
+            "trainer.v1.trainer_mode": st.just(name),
+            f"trainer.v1.{name}.num_warmup_batches": st.sampled_from([0, 0.5, 1, 3]),
             THRESHOLD: st.sampled_from([1, 2, 4, None]),
             STRATEGY: st.sampled_from(["wait", "drop"]),
             f"{ROLLOUT}.max_num_seqs": st.sampled_from([2, 256]),
         }
-    ),
-)
+    )
+
+
+MODES = SYNC_MODES | PARTIAL_MODES | async_modes("colocate_async") | async_modes("separate_async")
 LENGTHS = st.sampled_from([1, 2, 3, 5, 40])
 SPEEDS = st.lists(st.integers(1, 7), min_size=1, max_size=3)
 
 
-def steps_of(configs, rows, speeds, resumes=()):
-    """Yield each step's batch and metrics.
+def steps_of(configs, rows, speeds, resumes=(), has_thread=False):
+    """Yield each step's batch and metrics. After those in `resumes`, only a checkpoint is left.
 
-    After the steps in `resumes`, all is lost but a checkpoint.
+    Without a thread, `speeds` also decide how far separate engines get during an update.
     """
-    group, progress, configs = CountingGroup(speeds), Progress(), list(configs)
-    scheduler = counting_scheduler(configs[0], rows, group)
-    while not scheduler.order.ends_at(progress):
+    turns = None if has_thread else sum(speeds) - 1
+    group = CountingGroup(speeds)
+    scheduler = counting_scheduler(configs[0], rows, group, background_turns=turns)
+    while not scheduler.length.ends_at(scheduler.snapshot.progress):
         batch = scheduler.next(meter := Meter())
-        meter |= scheduler.metrics(batch)
-        yield batch, meter
-        snapshot, group.version = scheduler.snapshot, group.version + 1
-        progress = Progress(progress.step + 1, snapshot.prompts_taken, backlog=snapshot.backlog)
-        meter["drawn"], meter["buffered"] = progress.prompts_drawn, len(progress.backlog.draws)
+        progress = scheduler.snapshot.progress
+        meter |= {"drawn": progress.prompts_drawn, "buffered": len(progress.backlog.draws)}
+        yield batch, meter | scheduler.metrics(batch)
         if progress.step in resumes:
-            with tempfile.TemporaryDirectory() as folder:
-                write_buffer(snapshot.episodes, Path(folder))
-                checkpoint = SimpleNamespace(
-                    folder=Path(folder), record=SimpleNamespace(progress=progress)
-                )
-                (group := CountingGroup(speeds)).version = progress.step
-                write_budget(snapshot.budget, Path(folder))
-                scheduler = counting_scheduler(configs[-1], rows, group, checkpoint)
+            with tempfile.TemporaryDirectory() as name:
+                record = SimpleNamespace(progress=progress)
+                checkpoint = SimpleNamespace(folder=Path(name), record=record)
+                scheduler.snapshot.write(checkpoint.folder)
+                group = CountingGroup(speeds)
+                scheduler = counting_scheduler(configs[-1], rows, group, checkpoint, turns)
+        group.version = progress.step
+    scheduler.generator.stop_background()
 
 
 def assert_whole(batch, rows):
-    """Each response has all its tokens once, and each token the log-prob of the version that it
-    names."""
+    """Each response has all its tokens once, and each token the log-prob of its version."""
     for group_id, tokens in zip(batch.groups.tolist(), batch.split(batch.token_ids), strict=True):
         assert tokens.tolist() == list(
             range(rows[batch.prompts[group_id].row].extra_info["length"])
@@ -111,9 +112,9 @@ def test_no_prompt_is_lost_starved_or_trained_twice(lengths, size, mode, speeds,
     for version, (batch, meter) in enumerate(steps):
         assert_whole(batch, rows)
         worst = version - batch.weight_versions.min()
-        assert len(batch) == 2 * size and worst <= config.max_staleness
+        assert len(batch) == 2 * size and worst <= config.mode.max_staleness
         assert meter.get("training/off_policy/trajectory_staleness_worst/max", 0) == worst
-        assert meter["buffered"] + size <= config.groups_in_flight
+        assert meter["buffered"] + size <= config.mode.groups_in_flight
     trained = [group_id for batch, _ in steps for group_id in batch.prompts]
     dropped = sum(meter.get("training/off_policy/evicted_samples", 0) for _, meter in steps)
     assert len(set(trained)) == len(trained) == steps[-1][1]["drawn"] - dropped
@@ -144,7 +145,7 @@ def test_each_prompt_is_trained_or_counted_as_filtered_once(pairs, mode, speeds,
     assert all(rows[prompt.row].ground_truth for prompt in trained) and not steps[-1][1]["buffered"]
     for version, (batch, _) in enumerate(steps):
         assert_whole(batch, rows)
-        assert version - batch.weight_versions.min() <= config.max_staleness
+        assert version - batch.weight_versions.min() <= config.mode.max_staleness
 
 
 @given(st.lists(LENGTHS, min_size=12, max_size=24), MODES, MODES, SPEEDS)
@@ -191,6 +192,17 @@ def test_a_paused_response_is_not_sampled_again_after_a_resume():
     assert slow.weight_versions.tolist() == ([0] * 4 + [1] * 5) * 2
 
 
+def test_separate_engines_sample_the_next_batch_during_the_update():
+    config = BASE.with_values(SEPARATE | {"data.train_batch_size": 1})
+    steps = steps_of([config], Rows([(1, True), (9, True)]), [1], has_thread=True)
+    first, _ = next(steps)
+    time.sleep(0.1)  # This is the update.
+    [(second, _)] = steps
+    assert first.weight_versions.tolist() == [0] * 2
+    # The step's own thread has sampled one token of each.
+    assert (second.weight_versions == 0).sum() > 2
+
+
 def test_a_slow_replica_is_given_fewer_groups():
     config = BASE.with_values({"data.train_batch_size": 16, f"{ROLLOUT}.dynamic_dispatch": True})
     group = CountingGroup([100, 1])
@@ -204,13 +216,13 @@ def test_each_episode_is_scored_once_and_before_the_longest_has_ended():
     scheduler = counting_scheduler(
         BASE.with_values({"data.train_batch_size": 2}), Rows([(1, True), (9, True)]), group
     )
-    pool, seen = scheduler._environment.rewards.pool, []
+    pool, seen = scheduler.environment.rewards.pool, []
     group.wait_for_any = lambda calls, _: seen.append(pool.calls) or calls
     assert scheduler.next(Meter()).scores.tolist() == [0, 1, 0, 1]
     assert (seen, pool.calls) == ([0, 2, 2, 2, 2], 4)
 
 
-@pytest.mark.parametrize("mode", [{}, ASYNC])
+@pytest.mark.parametrize("mode", [{}, ASYNC, SEPARATE])
 def test_a_run_without_any_signal_stops(mode):
     config = BASE.with_values(
         mode | {"data.train_batch_size": 2, "algorithm.filter_groups.enable": True}
@@ -242,10 +254,10 @@ def test_an_outage_of_the_reward_is_not_taken_for_groups_without_signal(messages
         Rows((n, True) for n in range(1, 400)),
         CountingGroup([1]),
     )
-    scheduler._environment.rewards.pool.fails_after = 14
+    scheduler.environment.rewards.pool.fails_after = 14
     with pytest.raises(StopError, match="retries did not mend"):
         scheduler.next(Meter())
-    assert scheduler.order.prompts_taken < 30
+    assert scheduler.curriculum.state_dict()["prompts_drawn"] < 30
 
 
 def test_a_group_that_grows_has_each_episode_scored_and_counted_once(monkeypatch):
@@ -264,7 +276,7 @@ def test_a_group_that_grows_has_each_episode_scored_and_counted_once(monkeypatch
     monkeypatch.setattr(InstantRewards, "submit_batch", submit)
     budget = {"algorithm.rollout_budget.enable": True, "algorithm.rollout_budget.first_samples": 2}
     config = BASE.with_values(budget | {f"{ROLLOUT}.n": 8, "data.train_batch_size": 1})
-    monkeypatch.setattr("trainer.episodes.budget.MOSTLY_SIGNAL", 2)  # Groups then start small.
+    monkeypatch.setattr("trainer.curriculum.budget.MOSTLY_SIGNAL", 2)  # Groups then start small.
     scheduler = counting_scheduler(config, Rows([(1, True)] * 9), CountingGroup([9]))
     meter = Meter()
     assert scheduler.next(meter).scores.tolist() == [0, 1] * 4

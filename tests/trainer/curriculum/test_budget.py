@@ -1,5 +1,4 @@
-"""The rollout budget fills batches as dynamic sampling does, for fewer tokens, and reports a plain
-run's reward."""
+"""The rollout budget fills batches as dynamic sampling does, for fewer tokens."""
 
 import json
 from collections import Counter
@@ -22,7 +21,7 @@ from tests.trainer.episodes.test_scheduler import (
     steps_of,
 )
 from trainer import report
-from trainer.episodes.prompt_memory import ROW, PromptMemory
+from trainer.curriculum.prompt_memory import ROW, PromptMemory
 from trainer.run.launch import launch
 
 BUDGET = {"algorithm.rollout_budget.enable": True}
@@ -37,8 +36,7 @@ SIZES = {
 
 @pytest.fixture
 def run(monkeypatch):
-    """Give a function that trains on rows with these chances of success, and counts the responses
-    of each."""
+    """Give a function that trains on rows with these chances, and counts each row's responses."""
 
     def steps(chances, count, values, scale=lambda success: float(success)):
         random, responses = np.random.default_rng(0), Counter()
@@ -124,11 +122,11 @@ def test_every_mode_trains_whole_groups_once_and_in_time(pairs, mode, speeds, re
         assert_whole(batch, rows)
         assert (
             Groups(batch).size == 6
-        ).all() and version - batch.weight_versions.min() <= config.max_staleness
+        ).all() and version - batch.weight_versions.min() <= config.mode.max_staleness
 
 
 def test_old_results_count_less_and_a_row_takes_ten_bytes():
-    memory = PromptMemory.empty(1, half_life=10)
+    memory = PromptMemory(np.zeros(1, ROW), half_life=10)
     memory.record(0, 1, np.zeros(8))
     memory.record(0, 11, np.zeros(2))
     assert (memory.recall(0, 11), memory.recall(0, 21).alike, ROW.itemsize) == (

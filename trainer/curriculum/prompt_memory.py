@@ -31,33 +31,26 @@ class PromptMemory:
     """
 
     def __init__(self, rows: Array, half_life: float) -> None:
-        self.rows, self._half_life = rows, half_life
-
-    @staticmethod
-    def empty(count: int, half_life: float) -> "PromptMemory":
-        return PromptMemory(np.zeros(count, ROW), half_life)
+        self.rows = rows
+        self._half_life = half_life
 
     def recall(self, row: int, step: int) -> Recollection | None:
         """Return None for a row that has had no group yet."""
         seen_at, score, alike, _ = self.rows[row].tolist()
-        return (
-            Recollection(score, alike * 0.5 ** ((step - seen_at) / self._half_life), not alike)
-            if seen_at
-            else None
-        )
+        weight = 0.5 ** ((step - seen_at) / self._half_life)
+        return Recollection(score, alike * weight, had_signal=not alike) if seen_at else None
 
     def alike_before(self, row: int, step: int, score: float) -> float:
         """Return how many earlier responses, by their weight, continue a run of this score."""
         past = self.recall(row, step)
-        return (
-            past.alike
-            if past and math.isclose(past.score, score, rel_tol=1e-3, abs_tol=1e-6)
-            else 0
-        )
+        if past and math.isclose(past.score, score, rel_tol=1e-3, abs_tol=1e-6):
+            return past.alike
+        return 0
 
     def record(self, row: int, step: int, scores: Array) -> None:
         """Remember a group's scores, of which there is at least one."""
-        score, unsolved = float(scores.mean()), int(self.rows[row]["unsolved"])
+        score = float(scores.mean())
+        unsolved = int(self.rows[row]["unsolved"])
         alike = 0 if np.ptp(scores) else len(scores) + self.alike_before(row, step, score)
         unsolved = -1 if unsolved < 0 or scores.max() > 0 else unsolved + len(scores)
         self.rows[row] = (step, *np.clip([score, alike, unsolved], -LARGEST, LARGEST))

@@ -8,6 +8,7 @@ import numpy as np
 from config.errors import UserError
 from config.schema import DataConfig
 from rollout.batch import Array
+from trainer.storage.checkpoint import Progress
 
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 POSITIONS_AT_ONCE = 2**20
@@ -21,7 +22,7 @@ class Mixture:
     shares.
     """
 
-    def __init__(self, data_sets: Array, config: DataConfig) -> None:
+    def __init__(self, data_sets: Array, config: DataConfig, start: Progress) -> None:
         self._members = [
             np.flatnonzero(data_sets == number) for number in range(len(config.train_weights))
         ]
@@ -31,79 +32,63 @@ class Mixture:
                     f"data.train_weights: no training row of {pattern} is left. Remove it and its "
                     "weight."
                 )
-        self._weights, self._config = _as_whole_numbers(config.train_weights), config
-        self._lead = np.zeros(len(self._members), dtype=int)
-        """How many more rows each data set has given than it has had turns, as a resume has
-        found."""
+        self._weights = _as_whole_numbers(config.train_weights)
+        self._config = config
+        # Each data set goes on after the rows that it has given, even if the weights have changed.
+        given = start.mixture_draws or self._draws_in_format_3(start.prompts_drawn)
+        turns, _ = self._turns(start.prompts_drawn, 0)
+        self._lead = given - turns if len(given) == len(turns) else np.zeros_like(turns)
+        """How many more rows each data set has given than it has had turns."""
 
     def rows(self, start: int, count: int) -> Array:
         """Return the rows at these positions of the order."""
-        (earlier, chosen), rows = self._turns(start, count), np.zeros(count, dtype=int)
-        for number, members in enumerate(self._members):
+        earlier, chosen = self._turns(start, count)
+        rows = np.zeros(count, dtype=int)
+        for number in np.unique(chosen).tolist():
             places = np.flatnonzero(chosen == number)
             # Only positions before that of a resume, which are not used, could fall below zero.
             draws = np.maximum(0, earlier[number] + self._lead[number] + np.arange(len(places)))
-            passes, within = np.divmod(draws, len(members))
-            if len(places):
-                orders = np.stack(
-                    [self._order(number, own) for own in range(passes[0], passes[-1] + 1)]
-                )
-                rows[places] = orders[passes - passes[0], within]
+            passes, within = np.divmod(draws, len(self._members[number]))
+            orders = [self._order(number, own) for own in range(passes[0], passes[-1] + 1)]
+            rows[places] = np.stack(orders)[passes - passes[0], within]
         return rows
 
     def draws(self, position: int) -> list[int]:
         """Return how many rows each data set has given before a position."""
         return (self._turns(position, 0)[0] + self._lead).tolist()
 
-    def resume(self, position: int, draws: list[int]) -> None:
-        """Let each data set go on after the rows that it has given, even if the weights have
-        changed."""
-        draws = draws or self._draws_in_format_3(position)
-        if len(draws) == len(self._members):
-            self._lead = np.array(draws) - self._turns(position, 0)[0]
-
     def _turns(self, start: int, count: int) -> tuple[Array, Array]:
         """Return each data set's number of turns before `start`, and whose the next `count` are."""
-        shares, margin = self._weights / self._weights.sum(), len(self._weights) + 1
-        # No data set is ever further from its share than this margin.
+        weights = self._weights
+        shares = weights / weights.sum()
+        margin = len(weights) + 1  # No data set is ever further from its share.
         firsts = np.maximum(0, (start * shares).astype(int) - margin)
         ends = ((start + count) * shares).astype(int) + margin
-        turns = [np.arange(first, end) for first, end in zip(firsts, ends, strict=True)]
-        times = np.concatenate(
-            [(own + 0.5) / weight for own, weight in zip(turns, self._weights, strict=True)]
-        )
-        owners = np.repeat(np.arange(len(turns)), ends - firsts)[np.argsort(times, kind="stable")]
-        passed = start - firsts.sum()
-        return firsts + np.bincount(owners[:passed], minlength=len(turns)), owners[
-            passed : passed + count
-        ]
+        owners = np.repeat(np.arange(len(weights)), ends - firsts)
+        times = (np.concatenate(list(map(np.arange, firsts, ends))) + 0.5) / weights[owners]
+        in_order = owners[np.argsort(times, kind="stable")]
+        passed, coming = np.split(in_order, [start - firsts.sum()])
+        return firsts + np.bincount(passed, minlength=len(weights)), coming[:count]
 
     def _draws_in_format_3(self, position: int) -> list[int]:
-        """Return the draws of a checkpoint that lacks them.
-
-        It chose by multiples of the golden ratio.
-        """
-        weights, draws = self._config.train_weights, np.zeros(len(self._members), dtype=int)
+        """Return the draws of a checkpoint that lacks them. It chose by the golden ratio."""
+        weights = self._config.train_weights
         bounds = np.cumsum(weights)[:-1] / sum(weights)
+        draws = np.zeros(len(weights), dtype=int)
         for first in range(0, position, POSITIONS_AT_ONCE):
-            multiples = (
-                np.arange(first + 1, min(first + POSITIONS_AT_ONCE, position) + 1) * GOLDEN_RATIO
-            )
+            last = min(first + POSITIONS_AT_ONCE, position)
+            multiples = np.arange(first + 1, last + 1) * GOLDEN_RATIO
             draws += np.bincount(np.searchsorted(bounds, multiples % 1), minlength=len(draws))
         return draws.tolist()
 
     def _order(self, number: int, passes: int) -> Array:
-        members, config = self._members[number], self._config
-        return (
-            np.random.default_rng([config.seed or 0, number, passes]).permutation(members)
-            if config.shuffle
-            else members
-        )
+        members = self._members[number]
+        generator = np.random.default_rng([self._config.seed or 0, number, passes])
+        return generator.permutation(members) if self._config.shuffle else members
 
 
 def _as_whole_numbers(weights: list[float]) -> Array:
-    """Return weights in the same ratio whose turns tie exactly, as those of 0.1 and 0.3 would
-    not."""
+    """Return weights in the same ratio whose turns tie exactly, unlike those of 0.1 and 0.3."""
     ratios = [Fraction(weight / min(weights)).limit_denominator(10**6) for weight in weights]
     scale = math.lcm(*(ratio.denominator for ratio in ratios))
     return np.array([float(ratio * scale) for ratio in ratios] if scale < 2**32 else weights)

@@ -14,23 +14,29 @@ from tests.support.launches import (
     sft_task,
     write_parquet,
 )
-from trainer.data.mixture import Mixture
-from trainer.data.order import PromptOrder
+from trainer.curriculum.order import Order
 from trainer.run.launch import launch
 from trainer.storage.checkpoint import Progress
 
 DATA_SETS = np.repeat([0, 1, 2], [60, 30, 30])
 
 
-def order_of(weights, batch_size=8):
+class MixedRows(list):
+    """Each row is the number of its data set."""
+
+    def data_sets(self):
+        return np.array(self)
+
+
+def order_of(weights, start, batch_size=8):
     data = DataConfig(
         train_files=["a", "b", "c"], train_weights=weights, train_batch_size=batch_size, seed=1
     )
-    return PromptOrder(len(DATA_SETS), data, TrainerConfig(), Mixture(DATA_SETS, data))
+    return Order(MixedRows(DATA_SETS), data, TrainerConfig(), 1, start)
 
 
 def take(order, count):
-    return list(order.take(count).values())
+    return [draw.row for draw in order.draw(count, step=1)]
 
 
 @pytest.mark.parametrize(
@@ -44,8 +50,7 @@ def take(order, count):
 )
 @pytest.mark.parametrize("start", [0, 5, 10**9 + 1])
 def test_every_batch_that_the_weights_divide_has_the_exact_shares(weights, shares, start):
-    order = order_of(weights, sum(shares))
-    order.prompts_taken = start
+    order = order_of(weights, Progress(0, start, mixture_draws=[start // 3] * 3), sum(shares))
     for _ in range(40):
         assert np.bincount(DATA_SETS[take(order, sum(shares))]).tolist() == shares
 
@@ -84,9 +89,9 @@ def test_a_checkpoint_of_format_3_goes_on_twice_without_repeating_or_skipping_a_
     assert np.bincount(DATA_SETS[rows]).tolist() != [12, 6, 6]
     progress = Progress(3, len(rows))
     for weights, count in (([2, 1, 1], 16), ([1, 1, 2], 200)):
-        (order := order_of(weights)).resume(progress)
+        order = order_of(weights, progress)
         rows += take(order, count)
-        progress = Progress(0, len(rows), mixture_draws=order.mixture_draws(len(rows)))
+        progress = Progress(**order.state_dict())
     for number, size in enumerate(np.bincount(DATA_SETS)):
         own = [row for row in rows if DATA_SETS[row] == number]
         assert len(set(own[:size])) == size
