@@ -1,5 +1,4 @@
-"""Import a user's Python file so that the modules beside it take precedence over Tandem's packages
-of the same name."""
+"""Import a user's file, whose neighbours take precedence over Tandem's packages of their names."""
 
 import importlib.util
 import inspect
@@ -13,9 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from config.errors import UserError, first_line, suggestion
-from tandem_internal.paths import TANDEM_ROOT
-
-SHADOWABLE_PACKAGES = ("config", "reward", "rollout", "trainer", "workers")
+from tandem_internal.paths import SHADOWABLE_PACKAGES, TANDEM_ROOT
 
 
 class _UserPackageFinder:
@@ -37,8 +34,7 @@ class _UserPackageFinder:
 
 @contextmanager
 def user_imports_first(file: Path) -> Iterator[None]:
-    """Within the block, make imports look beside `file` and then in the working directory, as for a
-    script."""
+    """For a block, make imports look beside `file` and then in the working directory."""
     folders = [file.resolve().parent, Path.cwd()]
     finder = _UserPackageFinder(folders)
     clashes = {name for name in SHADOWABLE_PACKAGES if finder.find_spec(name)}
@@ -91,8 +87,7 @@ def import_file(file: Path, key: str) -> ModuleType:
 
 
 def callable_in(module: ModuleType, name: str, key: str) -> Any:
-    """Return the module's function or class `name`, or raise a `UserError` that cites the setting
-    `key`."""
+    """Return the module's function or class `name`, or raise a `UserError` that cites `key`."""
     if not callable(function := getattr(module, name, None)):
         names = [
             other

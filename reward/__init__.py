@@ -1,2 +1,1 @@
-"""Scoring and tools: the built-in scorers, users' reward functions and tools, and the processes
-that run them."""
+"""Scoring: the built-in scorers, users' reward functions, and the processes that run them."""

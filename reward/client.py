@@ -50,13 +50,12 @@ class _Submission(NamedTuple):
     is_batch: bool
 
 
-class _Process:
+class _Process(Child):
     """One scoring process, with the calls that are in flight there."""
 
     def __init__(self, config: RewardConfig) -> None:
         # With the timeout, a process that has stopped reading cannot block the driver.
-        self._child = Child("reward.process", is_trusted=True, timeout_s=max(1, config.timeout_s))
-        self.channel = self._child.channel
+        super().__init__("reward.process", is_trusted=True, timeout_s=max(1, config.timeout_s))
         self.channel.send(config)
         self.is_ready = self.is_retired = False
         self.calls: dict[int, _Call] = {}
@@ -70,7 +69,7 @@ class _Process:
         return unanswered
 
     def close(self) -> str:
-        return self._child.kill(DYING_S if self.channel.has_message(0) else 0)
+        return self.kill(DYING_S if self.channel.has_message(0) else 0)
 
 
 class RewardClient(AbstractContextManager["RewardClient"]):

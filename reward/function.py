@@ -25,8 +25,7 @@ OPTIONAL = {"prompt": "prompts", "messages": "messages", "response_ids": "respon
 EASYR1_REWARD_TYPES = {"reward_inputs": "batch", "reward_input": "sequential"}
 """The form of an EasyR1 reward function, by the name of its first parameter."""
 TOKEN_REWARDS = "\0token_rewards"
-"""The field in which a reward for each token travels to the driver. No user's field has this
-name."""
+"""The field in which a reward for each token reaches the driver. No user's has this name."""
 IS_BARE = "\0is_bare"
 """The field that marks a result whose `acc` is only a copy of a bare number."""
 LONGEST_TEXT, LARGEST_FIELD = 100_000, 2**20
@@ -67,11 +66,10 @@ class RewardFunction:
         for name, plural in OPTIONAL.items():
             offered[spelling := plural if self.is_batch else name] = name
             parameter = signature.parameters.get(spelling)
-            if (
-                parameter
-                and spelling not in kwargs
-                and (parameter.default is None or parameter.default is parameter.empty)
-            ):
+            is_open = parameter and (
+                parameter.default is None or parameter.default is parameter.empty
+            )
+            if is_open and spelling not in kwargs:
                 self._parameters[spelling] = name
         self.arguments = set(self._parameters.values())
         """The singular names of the arguments that it takes."""
@@ -99,8 +97,7 @@ class RewardFunction:
         return self._function(**arguments | self._kwargs)
 
     def read(self, returned: Any, samples: list[Sample]) -> list[Result]:
-        """Convert a raw result into the fields of each sample, or a message that says what is wrong
-        with them."""
+        """Convert a raw result into each sample's fields, or a message on what is wrong."""
         return read_results(returned if self.is_batch else [returned], samples, self._bare_names)
 
 
@@ -141,11 +138,8 @@ def read_result(
         fields = {
             name: value[0] if value == fields["score"] else value for name, value in fields.items()
         }
-    if (
-        isinstance(per_token := fields["score"], list)
-        and per_token
-        and all(isinstance(one, int | float) for one in per_token)
-    ):
+    per_token = fields["score"] if isinstance(fields["score"], list) else []
+    if per_token and all(isinstance(one, int | float) for one in per_token):
         if len(per_token) != len(token_ids or ()):
             counted = (
                 "a list, without taking response_ids"

@@ -1,5 +1,4 @@
-"""Call a reward function that has TRL's signature: lists of `completions`, `prompts` and each of
-the rows' columns."""
+"""Call a reward function of TRL's form, on lists of `completions`, `prompts` and columns."""
 
 import inspect
 import math

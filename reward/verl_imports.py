@@ -1,5 +1,4 @@
-"""Serve a user's imports of verl's scorers and tool classes with Tandem's own, where verl is not
-installed."""
+"""Serve a user's imports of verl's scorers and tool classes, where verl is not installed."""
 
 import importlib.util
 import sys
@@ -12,8 +11,7 @@ from reward import verl_scorers
 from reward.scorers import countdown, default_compute_score, gsm8k, search
 from reward.scorers.boxes import last_boxed
 from reward.scorers.competition_math import boxed_score, format_reward
-from rollout.environments import tools
-from rollout.environments.tools import functions
+from tandem_internal import tool_classes as tools
 
 SCORES = "verl.utils.reward_score"
 
@@ -69,8 +67,8 @@ MODULES: dict[str, dict[str, Any]] = {
     "verl.protocol": {"DataProto": Any},  # A sampler's `update` is annotated with it.
     "verl.tools": {},
     "verl.tools.base_tool": {"BaseTool": tools.BaseTool, **SCHEMAS},
-    "verl.tools.function_tool": _from(functions, "function_tool"),
-    "verl.tools.gsm8k_tool": _from(tools, "Gsm8kTool"),
+    "verl.tools.function_tool": _from(tools, "function_tool"),
+    "verl.tools.gsm8k_tool": _from(verl_scorers, "Gsm8kTool"),
     "verl.tools.schemas": SCHEMAS
     | _from(tools, "OpenAIFunctionParametersSchema OpenAIFunctionPropertySchema"),
 }
@@ -85,8 +83,7 @@ def _import_error(name: str) -> ImportError:
 
 
 class _VerlImporter(Loader):
-    """An import hook that builds the modules in `MODULES`, and explains that verl's other modules
-    are missing."""
+    """An import hook that builds the modules in `MODULES`, and says why others are missing."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name.partition(".")[0] != "verl":

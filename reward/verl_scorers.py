@@ -3,15 +3,18 @@
 import re
 from typing import Any
 
+from reward.scorers import gsm8k
 from reward.scorers.boxes import last_boxed
 from reward.scorers.competition_math import boxed_score, format_reward, marked_answer, signed_score
 from reward.scorers.equivalence import is_equivalent
+from tandem_internal.tool_classes import BaseTool, ToolResponse
 
 # Minerva's normalisation (Lewkowycz et al., 2022, appendix D). The order matters.
 REPLACED = {"an ": "", "a ": "", ".$": "$", r"\$": "", r"\ ": "", " ": "", "mbox": "text"}
 REPLACED |= {r",\text{and}": ",", r"\text{and}": ",", r"\text{m}": r"\text{}"}
-REMOVED_WORDS = r"""square ways integers dollars mph inches hours km units \ldots sue points feet minutes digits cents
-    degrees cm gm pounds meters meals edges students childrentickets multiples \text{s} \text{.}"""  # noqa: E501
+REMOVED_WORDS = r"""square ways integers dollars mph inches hours km units \ldots sue points feet
+    minutes digits cents degrees cm gm pounds meters meals edges students childrentickets multiples
+    \text{s} \text{.}"""
 REMOVED_MARKUP = r'\text{} \mathrm{th} ^\circ ^{\circ} \; ,\! {,} " \dots'
 REMOVED = [
     *REMOVED_WORDS.split(),
@@ -84,11 +87,9 @@ def verify(solution_str: str, answer: Any, *args: Any, **kwargs: Any) -> tuple[b
 def is_correct_strict_box(
     pred: str, gt: Any, pause_tokens_index: list[int] | None = None
 ) -> tuple[int, str | None]:
-    """Return 1 if a box at the end holds the ground truth character for character, else -1, and the
-    box's content."""
-    box = last_boxed(
-        pred[(pause_tokens_index[-1] if pause_tokens_index else 0) - STRICT_BOX_CHARACTERS :]
-    )
+    """Return 1 if a box at the end holds exactly the ground truth, else -1, and its content."""
+    end = pause_tokens_index[-1] if pause_tokens_index else 0
+    box = last_boxed(pred[end - STRICT_BOX_CHARACTERS :])
     return (1 if box == str(gt) else -1), box
 
 
@@ -141,3 +142,18 @@ def geometry_score(
         use_boxed, format_score = True, use_boxed
     accuracy = acc_reward(predict_str, ground_truth, use_boxed)
     return (1 - format_score) * accuracy + format_score * format_reward(predict_str)
+
+
+class Gsm8kTool(BaseTool):
+    """The tool of verl's multi-turn example, which says whether an answer is right."""
+
+    async def execute(
+        self, instance_id: str, parameters: dict[str, Any], **kwargs: Any
+    ) -> tuple[ToolResponse, float, dict]:
+        given = kwargs["agent_data"].tools_kwargs.get(self.name) or {}
+        if (truth := (given.get("create_kwargs") or {}).get("ground_truth")) is None:
+            raise ValueError(
+                f"the row has no extra_info.tools_kwargs.{self.name}.create_kwargs.ground_truth"
+            )
+        score = gsm8k.compute_score(str(parameters.get("answer")), truth, "flexible")
+        return ToolResponse(text=f"That answer is {'right' if score else 'wrong'}."), score, {}

@@ -9,6 +9,8 @@ from config.failures import Failure, is_outage, stated_kind
 from reward.function import NOT_APPLICABLE, TOKEN_REWARDS, Fields, Result, RewardFunction, Sample
 from reward.trl_function import TrlFunction
 
+KINDS = ("policy", None, "infrastructure")
+
 
 class Part(NamedTuple):
     """One of the functions. Its score is logged under `name`."""
@@ -63,13 +65,10 @@ class WeightedRewards:
         return list(map(self._combined, zip(*returned, strict=True)))
 
     def _combined(self, results: tuple[Result, ...]) -> Result:
-        if failures := [
-            one for one in results if isinstance(one, Failure) and one != NOT_APPLICABLE
-        ]:
+        failures = [one for one in results if isinstance(one, Failure) and one != NOT_APPLICABLE]
+        if failures:
             # A response that has made one function fail is a loss, whether or not another is down.
-            return min(
-                failures, key=lambda failure: ("policy", None, "infrastructure").index(failure.kind)
-            )
+            return min(failures, key=lambda failure: KINDS.index(failure.kind))
         scored = [
             (part, dict(own))
             for part, own in zip(self._parts, results, strict=True)
@@ -114,6 +113,5 @@ def call_now(
 def failed(error: BaseException, samples: list[Sample]) -> list[Result]:
     """Return an error's traceback as the result of each sample."""
     cause = "".join(traceback.format_exception(error)).rstrip()
-    return [Failure(cause, "infrastructure" if is_outage(error) else stated_kind(error))] * len(
-        samples
-    )
+    kind = "infrastructure" if is_outage(error) else stated_kind(error)
+    return [Failure(cause, kind)] * len(samples)

@@ -30,7 +30,7 @@ def train(
         inputs = Inputs(Path(folder), settings)
         inputs.add_data(train_data, val_data)
         inputs.add_code(rewards, reward_weights, agent)
-        return _result(run_command("ppo", inputs.arguments, callbacks))
+        return Result.read(**run_command("ppo", inputs.arguments, callbacks))
 
 
 def sft(
@@ -44,7 +44,7 @@ def sft(
     with tempfile.TemporaryDirectory(prefix="tandem-") as folder:
         inputs = Inputs(Path(folder), settings)
         inputs.add_data(train_data, val_data)
-        return _result(run_command("sft", inputs.arguments, callbacks))
+        return Result.read(**run_command("sft", inputs.arguments, callbacks))
 
 
 def evaluate(
@@ -67,14 +67,5 @@ def evaluate(
         inputs.add_code(rewards, reward_weights, agent)
         if model:
             inputs.set("actor_rollout_ref.model.path", str(model))
-        return Evaluation.read(
-            Path(
-                run_command("evaluate", [*inputs.arguments, *([f"--out={out}"] if out else [])])[
-                    "folder"
-                ]
-            )
-        )
-
-
-def _result(outcome: dict[str, Any]) -> Result:
-    return Result.read(Path(outcome["folder"]), outcome["model_path"])
+        flags = [f"--out={out}"] if out else []
+        return Evaluation.read(**run_command("evaluate", inputs.arguments + flags))

@@ -1,5 +1,4 @@
-"""The errors of a call, which stand for the commands' exit statuses, and those that a user's code
-can raise."""
+"""The errors of a call, which stand for exit statuses, and those that a user's code raises."""
 
 
 class UserError(Exception):
@@ -21,14 +20,12 @@ class TemporaryError(RunError):
 
 
 class PolicyError(Exception):
-    """Raised by a reward function, a tool or an agent: the policy has caused this failure, so it
-    counts as a loss."""
+    """From a reward function, tool or agent: the policy caused this failure, so it is a loss."""
 
     failure_kind = "policy"
 
 
 class InfrastructureError(Exception):
-    """Raised by a reward function, a tool or an agent: the policy cannot have caused this, so it is
-    tried again."""
+    """From a reward function, tool or agent: this is not the policy's fault, so it is retried."""
 
     failure_kind = "infrastructure"

@@ -17,16 +17,13 @@ from typing import Any
 import cloudpickle
 
 from tandem.errors import UserError
+from tandem_internal.paths import SHADOWABLE_PACKAGES, TANDEM_ROOT
 
 Settings = Sequence[str] | Mapping[str, Any] | str | os.PathLike[str]
 """A list of overrides and flags, a dict with nested or dotted keys, or the path of a YAML file."""
 Data = Any
 """A path or a hub name, a list of dicts, a data frame or a `datasets.Dataset`, or a list of any of
 those."""
-ROOT = Path(__file__).resolve().parents[1]
-SHARED_NAMES = ("config", "reward", "rollout", "trainer", "workers")
-"""Tandem's processes have packages of these names, so a caller's own modules of these names travel
-with the code."""
 # A resume compares only the first line, since a pickle differs from one process to the next.
 LOADER = """# tandem source digest: {digest}
 import base64, pickle, sys
@@ -126,8 +123,11 @@ class Inputs:
 
     def _code_file(self, name: str, objects: Mapping[str, Any]) -> Path:
         """Write a Python file that defines these objects when it is imported."""
+        # Tandem's processes have packages of these names, so the caller's travel with the code.
         own_modules = [
-            module for shared in SHARED_NAMES if _is_callers(module := sys.modules.get(shared))
+            module
+            for shared in SHADOWABLE_PACKAGES
+            if _is_callers(module := sys.modules.get(shared))
         ]
         registered = cloudpickle.list_registry_pickle_by_value()
         own_modules = [
@@ -179,8 +179,7 @@ def _source_digest(objects: Iterable[Any]) -> str:
 
 
 def _code_text(code: CodeType) -> str:
-    """Return what code does, without its file and its line numbers, which change whenever a cell is
-    run again."""
+    """Return what code does, without the file and lines that change when a cell is run again."""
     constants = (
         _code_text(one)
         if isinstance(one, CodeType)
@@ -192,7 +191,9 @@ def _code_text(code: CodeType) -> str:
 
 def _is_callers(module: Any) -> bool:
     file = getattr(module, "__file__", None)
-    return bool(file) and Path(file or "").resolve() != ROOT / module.__name__ / "__init__.py"
+    return (
+        bool(file) and Path(file or "").resolve() != TANDEM_ROOT / module.__name__ / "__init__.py"
+    )
 
 
 def _rows_of(name: str, data: Data) -> Iterable[Any]:
@@ -240,8 +241,7 @@ def _setting_value(value: Any) -> Any:
 
 
 def _quoted(value: str | float) -> str:
-    """Write a value in Hydra's grammar, so that no part of it is read as an interpolation or as
-    syntax."""
+    """Write a value in Hydra's grammar, so that none of it is read as interpolation or syntax."""
     if not isinstance(value, str):
         return repr(value)
     literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)

@@ -20,14 +20,14 @@ class Result:
     """The metrics of each step, with its number as `step`. Validation before training is step 0."""
 
     @staticmethod
-    def read(folder: Path, model_path: str | None) -> "Result":
+    def read(folder: Path, model_path: Path | None) -> "Result":
         file = folder / "metrics.jsonl"
         metrics = []
         for line in file.read_bytes().splitlines() if file.exists() else ():
             with suppress(ValueError):  # A crash may have cut a line short.
                 logged = json.loads(line)
                 metrics.append({"step": logged["step"], **logged["data"]})
-        return Result(folder, Path(model_path) if model_path else None, metrics)
+        return Result(folder, model_path, metrics)
 
     def report(self) -> Path:
         """Write the run's report, and return the path of that HTML file."""
@@ -41,8 +41,7 @@ class Evaluation:
 
     folder: Path
     metrics: dict[str, dict[str, float]]
-    """For each data source, its `accuracy` and, with several samples for each prompt, its
-    `pass@k`."""
+    """Each data source's `accuracy` and, with several samples of a prompt, its `pass@k`."""
 
     @staticmethod
     def read(folder: Path) -> "Evaluation":
@@ -54,6 +53,5 @@ class Evaluation:
         return Evaluation(folder, values)
 
     def samples(self) -> list[dict[str, Any]]:
-        """Return every response, with its score, its `row` in the data, and `messages` that `sft`
-        can train on."""
+        """Return every response, with its score, its data's `row`, and `messages` for `sft`."""
         return list(map(json.loads, (self.folder / "samples.jsonl").read_bytes().splitlines()))

@@ -16,23 +16,7 @@ from typing import Any
 HEADER = struct.Struct("!Q")
 
 
-class Sender:
-    """The half of a channel that sends, which is the same with and without an event loop."""
-
-    _write: Callable[[bytes], None]
-
-    def send(self, message: object) -> None:
-        self._send(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
-
-    def send_json(self, message: object, convert: Callable[[Any], Any] = str) -> None:
-        """Send plain values. `convert` turns any other value into one."""
-        self._send(json.dumps(message, default=convert).encode())
-
-    def _send(self, body: bytes) -> None:
-        self._write(HEADER.pack(len(body)) + body)
-
-
-class Channel(Sender):
+class Channel:
     """One end of a socket. One thread may send while another receives.
 
     multiprocessing's `Connection` has no timeout, and takes the GIL again for each part of a large
@@ -44,10 +28,18 @@ class Channel(Sender):
         connection.set_inheritable(False)
         self.socket = connection
         self.fileno = connection.fileno
-        self._write = connection.sendall
+        self._write: Callable[[bytes], None] = connection.sendall
+        self._writer: Any = None
         self._unpickles = unpickles
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
+
+    def send(self, message: object) -> None:
+        self._send(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    def send_json(self, message: object, convert: Callable[[Any], Any] = str) -> None:
+        """Send plain values. `convert` turns any other value into one."""
+        self._send(json.dumps(message, default=convert).encode())
 
     def has_message(self, wait_s: float) -> bool:
         """Return whether a message has begun to arrive, or either end has closed."""
@@ -61,11 +53,33 @@ class Channel(Sender):
             return pickle.loads(body)
         return json.loads(body)
 
+    async def move_to_event_loop(self) -> None:
+        """From now on, sending never blocks, and only `next_json` may receive."""
+        import asyncio  # The keeper and the output filter need not load it.
+
+        if not self._writer:
+            self._reader, self._writer = await asyncio.open_connection(sock=self.socket)
+            self._write = self._writer.write
+
+    async def next_json(self, max_bytes: int) -> bytes:
+        """Return the next message unparsed, or nothing at the end. Raise if it is too long."""
+        with suppress(EOFError, ConnectionError):
+            [size] = HEADER.unpack(await self._reader.readexactly(HEADER.size))
+            if size > max_bytes:
+                raise ValueError(f"more than {max_bytes:,} bytes at once")
+            return await self._reader.readexactly(size)
+        return b""
+
     def close(self) -> None:
+        if self._writer:  # The event loop must let go of the descriptor before it can be reused.
+            self._writer.transport.abort()
         # Closing alone would go unnoticed while a forked process has the descriptor.
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
         self.socket.close()
+
+    def _send(self, body: bytes) -> None:
+        self._write(HEADER.pack(len(body)) + body)
 
     def _read(self, size: int) -> bytearray:
         buffer = bytearray(size)

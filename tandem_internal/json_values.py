@@ -10,8 +10,7 @@ LARGEST_INTEGER = 10**100
 
 
 def to_json_value(value: Any) -> Any:
-    """Convert a value to the types that JSON has, since the driver cannot unpickle the user's
-    classes."""
+    """Convert a value to JSON's types, since the driver cannot unpickle the user's classes."""
     if hasattr(value, "tolist"):  # NumPy and torch.
         value = value.tolist()
     # No float holds it, and `str` may refuse it.

@@ -11,6 +11,7 @@ import resource
 import signal
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 import psutil
@@ -62,11 +63,8 @@ def _survive_stop_signals() -> None:
     def pass_over(*_: object) -> None:
         pass
 
-    def hold() -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-
-    def release() -> None:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    hold = partial(signal.pthread_sigmask, signal.SIG_BLOCK, STOP_SIGNALS)
+    release = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def restore_defaults() -> None:
         for number in STOP_SIGNALS:

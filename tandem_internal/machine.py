@@ -1,5 +1,4 @@
-"""Read this process's CPU and memory limits, check the network, and change process-wide state for a
-block."""
+"""Read the machine's limits, check the network, and change process-wide state for a block."""
 
 import gc
 import http.client
@@ -48,15 +47,13 @@ def usable_memory() -> int:
 
 
 def collect_garbage_less_often() -> None:
-    """Raise the garbage collector's threshold, whose default adds seconds to importing torch and
-    vLLM."""
+    """Raise the collector's threshold, whose default adds seconds to importing torch and vLLM."""
     gc.set_threshold(50_000)
 
 
 @contextmanager
 def environment_with(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set environment variables for a block, then restore all of them, including any that a library
-    changed."""
+    """Set variables for a block, then restore all of them, even those that a library changed."""
     before = dict(os.environ)
     os.environ.update(variables)
     try:
@@ -82,8 +79,7 @@ def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """Yield this process's cgroup folders (v1 and v2) and their ancestors, since Slurm limits the
-    job, not the task."""
+    """Yield this process's cgroups (v1 and v2) and their ancestors, as Slurm limits the job's."""
     with suppress(OSError):
         for line in MEMBERSHIP.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -93,8 +89,7 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
 
 
 def _numbers(*files: Path) -> list[int]:
-    """Return the integers in those of the files that exist, skipping `max` and -1, which mean no
-    limit."""
+    """Return the integers in those of the files that exist. `max` and -1 mean no limit."""
     return [
         int(word)
         for file in files
@@ -130,8 +125,7 @@ def is_reachable(url: str, timeout_s: float) -> bool:
 
 @contextmanager
 def stop_signals_blocked() -> Iterator[None]:
-    """Block `STOP_SIGNALS`, so that processes started in the block never get them, whatever
-    handlers they install."""
+    """Keep `STOP_SIGNALS` from the processes started in the block, whatever their handlers."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield

@@ -7,6 +7,8 @@ from pathlib import Path
 
 TANDEM_ROOT = Path(__file__).resolve().parents[1]
 """The folder that holds Tandem's packages."""
+SHADOWABLE_PACKAGES = ("config", "reward", "rollout", "trainer", "workers")
+"""Those of them whose names a user's own modules may have too."""
 MODEL_FOLDER = Path("actor", "huggingface")
 """The folder of the Hugging Face model, relative to a checkpoint."""
 # A Unix socket's path holds 107 bytes, and Ray adds about 70 to its temporary folder.
@@ -44,8 +46,7 @@ def temporary_path(target: Path) -> Path:
 
 
 def by_step(folder: Path, prefix: str = "global_step_", suffix: str = "") -> dict[int, Path]:
-    """Return the entries of `folder` that are named after a step, by step number and newest
-    first."""
+    """Return the entries of `folder` that are named after a step, by number and newest first."""
     matches = (
         (re.fullmatch(rf"{prefix}(\d+){suffix}", path.name), path)
         for path in folder.glob(f"{prefix}*")

@@ -65,7 +65,7 @@ def _run(
     if command not in ("ppo", "sft"):
         importlib.import_module(f"trainer.{COMMANDS[command][0]}").main(arguments)
         outs = [one.removeprefix("--out=") for one in arguments if one.startswith("--out=")]
-        return {"folder": str(Path(outs[-1] if outs else "").expanduser().absolute())}
+        return {"folder": Path(outs[-1] if outs else "").expanduser().absolute()}
     register_callback(CALLBACK)(functools.partial(_ask_caller, caller))
 
     def adjusted(config: Config) -> Config:
@@ -82,7 +82,7 @@ def _run(
     models = [
         model for step in sorted(by_step(folder.path)) if (model := folder.model_at(step)).exists()
     ]
-    return {"folder": str(folder.path), "model_path": str(models[-1]) if models else None}
+    return {"folder": folder.path, "model_path": models[-1] if models else None}
 
 
 def _new_folder(name: str) -> str:

@@ -1,36 +1,9 @@
-"""What a worker and its agent service tell each other.
-
-Each message has the number of the rollout that it concerns.
-"""
+"""What the agent service tells its worker about a rollout."""
 
 from dataclasses import dataclass
 
 from rollout.batch import Batch
-from rollout.engines.base import Completion, Request, Sampling
-from rollout.episodes import Episode
-
-
-@dataclass(frozen=True)
-class Open:
-    """Begin a rollout. This is its first message."""
-
-    sampling: Sampling
-    stream: str
-
-
-@dataclass(frozen=True)
-class Start:
-    episodes: list[Episode]
-
-
-@dataclass(frozen=True)
-class Cancel:
-    episode_ids: list[int]
-
-
-@dataclass(frozen=True)
-class Deliver:
-    completions: list[Completion]
+from rollout.engines.base import Request
 
 
 @dataclass(frozen=True)
@@ -48,7 +21,4 @@ class Ended:
     row: Batch
 
 
-Order = Open | Start | Cancel | Deliver
-"""A message from the worker."""
 Event = Request | Abandoned | Ended
-"""A message from the service."""

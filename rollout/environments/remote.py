@@ -94,13 +94,13 @@ class RemoteConversation:
             if isinstance(content, ToolOutput)
             else text_and_images(content, str)
         )
-        self._call("add", role=role, content=with_images(*parts)).result()
+        self.tell("add", role=role, content=with_images(*parts))
 
     def restart(self, messages: list[dict[str, Any]]) -> None:
-        self._call("restart", messages=list(map(dict, messages))).result()
+        self.tell("restart", messages=list(map(dict, messages)))
 
     def add_reward(self, reward: float) -> None:
-        self._call("add_reward", reward=reward).result()
+        self.tell("add_reward", reward=reward)
 
     def generate(
         self,
@@ -122,31 +122,9 @@ class RemoteConversation:
     def call_tool(self, call: ToolCall) -> Any:
         return self._slow_call(lambda parts: ToolOutput(*parts), "call_tool", **asdict(call))
 
-    def count_call(self, fault: str | None) -> None:
-        """Count a tool call that was run in this process. This is internal."""
-        self._call("count_call", fault=fault).result()
-
-    def expect_rewards(self) -> None:
-        """Say that turns get rewards, so that an episode without any has not failed.
-
-        This is internal.
-        """
-        self._call("expect_rewards").result()
-
-    def keep_environment(self, attributes: dict[str, Any]) -> None:
-        """Store an environment's public attributes for the reward functions. This is internal."""
-        self._call("keep_environment", attributes=attributes).result()
-
-    def wait_in_line(self, note: str) -> None:
-        """Say that the episode queues for a server, which does not count towards its timeout.
-
-        This is internal.
-        """
-        self._call("wait_in_line", note=note).result()
-
-    def leave_unfinished(self) -> None:
-        """Say that the episode ends before its environment is done. This is internal."""
-        self._call("leave_unfinished").result()
+    def tell(self, method: str, **arguments: Any) -> None:
+        """Call a method of the service's `LoopConversation`, and wait for it. This is internal."""
+        self._call(method, **arguments).result()
 
     def close(self) -> None:
         """Keep a thread that outlives its episode from reaching the next one. This is internal."""
@@ -193,13 +171,16 @@ def serve_episodes(agent: Agent, base_url: str) -> None:
 
 def _reseed(variables: dict[str, Any]) -> None:
     """Reseed the libraries' generators and those among these variables, so that forks differ."""
-    numpy_random, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
-    for value in [numpy_random, getattr(torch, "default_generator", None), *variables.values()]:
+    numpy_random = sys.modules.get("numpy.random")
+    if numpy_random:
+        numpy_random.seed()
+    for value in [
+        getattr(sys.modules.get("torch"), "default_generator", None),
+        *variables.values(),
+    ]:
         if numpy_random and isinstance(value, numpy_random.Generator):
             value.bit_generator.state = type(value.bit_generator)().state
-        elif value is not None and (
-            value is numpy_random or type(value).__name__ in ("Random", "RandomState", "Generator")
-        ):
+        elif type(value).__name__ in ("Random", "RandomState", "Generator"):
             getattr(value, "seed", bool)()
 
 

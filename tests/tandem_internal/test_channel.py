@@ -6,7 +6,6 @@ from contextlib import closing
 
 import pytest
 
-from tandem_internal.async_channel import AsyncChannel
 from tandem_internal.channel import Channel
 
 
@@ -25,9 +24,9 @@ def test_an_event_loop_refuses_a_long_message_and_takes_a_cut_one_as_the_end():
         own_end, other_end = socket.socketpair()
         with other_end:
             other_end.sendall(sent)
-        with closing(AsyncChannel(own_end, max_bytes=4)) as parent:
-            await parent.open()
-            return await parent.receive_json_text()
+        with closing(Channel(own_end)) as parent:
+            await parent.move_to_event_loop()
+            return await parent.next_json(max_bytes=4)
 
     assert asyncio.run(received((4).to_bytes(8) + b"true")) == b"true"
     assert asyncio.run(received((4).to_bytes(8) + b"tr")) == b""

@@ -1,5 +1,4 @@
-"""Play an environment: a class with `reset` and `step`, or one whose methods are tools, as in
-TRL."""
+"""Play an environment: a class with `reset` and `step`, or with methods that are tools."""
 
 import asyncio
 import functools
@@ -41,8 +40,7 @@ class Step(NamedTuple):
 
 
 class Actions(NamedTuple):
-    """How a model acts: by calling tools if there are `schemas`, and otherwise with its reply's
-    text."""
+    """How a model acts: by calling tools if there are `schemas`, or else by its reply's text."""
 
     schemas: list[dict[str, Any]]
     take: Callable[[Any], Step]
@@ -60,10 +58,12 @@ def play(
     if opening.done:
         said = text_and_images(opening.observation)[0]
         raise OutageError(f"The environment is done as soon as it is reset: {said:.300}")
-    messages, rewarded = _with_opening(row["messages"], opening.observation), None
+    messages = _with_opening(row["messages"], opening.observation)
+    take = functools.partial(_call_tool, conversation, actions) if actions.schemas else actions.take
+    rewarded = None
     # An episode in which no step gives one has earned 0, unless its row can be scored.
     if actions.gives_rewards:
-        conversation.expect_rewards()
+        conversation.tell("expect_rewards")
     for turn in itertools.count():
         try:
             reply: Reply = conversation.generate(messages, tools=actions.schemas)
@@ -77,22 +77,17 @@ def play(
             break
         messages.append(reply.message)
         for action in reply.tool_calls if actions.schemas else [reply.message["content"]]:
-            step = (
-                _call_tool(conversation, actions, action)
-                if actions.schemas
-                else actions.take(action)
-            )
+            step = take(action)
             if step.reward is not None:
                 conversation.add_reward(step.reward)
                 rewarded = 0.0
             if step.done:
                 return rewarded
-            content = with_images(
-                *text_and_images("" if step.observation is None else step.observation)
-            )
+            observation = "" if step.observation is None else step.observation
+            content = with_images(*text_and_images(observation))
             messages.append({"role": "tool" if actions.schemas else "user", "content": content})
     if actions.gives_rewards:
-        conversation.leave_unfinished()
+        conversation.tell("leave_unfinished")
     return rewarded
 
 
@@ -113,7 +108,7 @@ def _call_tool(conversation: RemoteConversation, actions: Actions, call: ToolCal
         step, fault = Step(problem[0], has_failed=True), problem[1]
     else:
         step, fault = actions.take(call), "exception"
-    conversation.count_call(fault if step.has_failed else None)
+    conversation.tell("count_call", fault=fault if step.has_failed else None)
     if not step.has_failed:
         return step
     return step._replace(observation=f"Error: {redacted(text_and_images(step.observation)[0])}")
@@ -166,7 +161,9 @@ def _play_instance(
                 schemas, instance.call if schemas else instance.step, gives_rewards=not schemas
             )
             reward = instance.final_reward(play(row, conversation, instance.reset(row), actions))
-            conversation.keep_environment(public_attributes(instance.environment))
+            conversation.tell(
+                "keep_environment", attributes=public_attributes(instance.environment)
+            )
             return reward
         finally:
             instance.close()

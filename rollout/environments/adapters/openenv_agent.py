@@ -24,6 +24,10 @@ KEY = f"{ROLLOUT}.agent.openenv_url"
 SCHEMA_TIMEOUT_S = 30
 LONGEST_WAIT_S = 4.0
 ACTION_TOOL = "act"
+WAITING = (
+    "Episodes wait for the OpenEnv server, whose max_concurrent_envs is {}. Raise that for a "
+    "faster run."
+)
 
 
 def openenv_agent(url: str, headers: dict[str, str]) -> Agent:
@@ -86,10 +90,7 @@ class _Line:
                 # If the line stands still, the episode's timeout ends the wait.
                 if served != self._served.value:
                     served = self._served.value
-                    conversation.wait_in_line(
-                        "Episodes wait for the OpenEnv server, whose max_concurrent_envs is "
-                        f"{error.max_sessions}. Raise that for a faster run."
-                    )
+                    conversation.tell("wait_in_line", note=WAITING.format(error.max_sessions))
                 time.sleep(random.uniform(0, min(0.1 * (attempt + 1), LONGEST_WAIT_S)))
             else:
                 break
@@ -106,11 +107,8 @@ def _actions(session: Session, schema: dict[str, Any]) -> Actions:
         ]
         return Actions(schemas, functools.partial(_call_listed_tool, session))
     names = schema.get("required") or list(fields)
-    if (
-        len(names) == 1
-        and fields[names[0]].get("type") == "string"
-        and "enum" not in fields[names[0]]
-    ):
+    only = fields[names[0]] if len(names) == 1 else {}
+    if only.get("type") == "string" and "enum" not in only:
         return Actions([], lambda text: _as_step(session.request("step", {names[0]: text})))
     tool = _tool(
         ACTION_TOOL, schema.get("description") or "Take one action in the environment.", schema
@@ -157,8 +155,7 @@ def _call_listed_tool(session: Session, call: ToolCall) -> Step:
 
 
 def _refused(error: ServerError) -> Step:
-    """Return an error as a message for the model, or raise it if the server has ended the session
-    over it."""
+    """Return an error as a message for the model, or raise it if it has ended the session."""
     if error.code == "SESSION_ERROR":
         raise error
     return Step(str(error), has_failed=True)

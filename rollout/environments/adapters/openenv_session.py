@@ -51,8 +51,7 @@ class Session:
             raise self._outage("cannot be reached", error) from None
 
     def request(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
-        """Send a `reset` or a `step`, and return the `observation`, the `reward` and whether it is
-        `done`."""
+        """Send a `reset` or a `step`, and return the `observation`, `reward` and `done`."""
         # A server that refuses the session says why before it closes.
         with suppress(*self._losses):
             self._socket.send(json.dumps({"type": kind, "data": data}))

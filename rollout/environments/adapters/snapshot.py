@@ -1,5 +1,4 @@
-"""Copy an environment's public attributes for the reward functions, which run in other
-processes."""
+"""Copy an environment's public attributes for the reward functions, which run elsewhere."""
 
 import dataclasses
 import json

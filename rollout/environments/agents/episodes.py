@@ -20,7 +20,7 @@ from rollout.chat.tool_calls import ToolCall
 from rollout.environments.agents.handles import HIDDEN_KEY, AgentProcess, Launcher
 from rollout.environments.loop import LoopConversation
 from rollout.environments.outages import AgentOutageError
-from tandem_internal.async_channel import AsyncChannel
+from tandem_internal.channel import Channel
 from tandem_internal.child import how_it_ended
 from tandem_internal.json_values import to_json_value
 
@@ -79,7 +79,7 @@ class FunctionProcess:
         own_end, other_end = socket.socketpair()
         with other_end:
             self._process = AgentProcess(launcher, NO_KEY, other_end.fileno(), forwards_output=True)
-        self._channel = AsyncChannel(own_end, MAX_REQUEST_BYTES)
+        self._channel = Channel(own_end, unpickles=False)
         self.calls: list[str] = []
         """The key of the episode that is running, if one is."""
         self._is_reusable = False
@@ -96,7 +96,7 @@ class FunctionProcess:
         self._process.begin_episode(key)
         answers: dict[int, asyncio.Task[None]] = {}
         try:
-            await self._channel.open()
+            await self._channel.move_to_event_loop()
             # The agent unpickles the row within the episode, so that an error there is its failure.
             self._channel.send(["episode", key, pickle.dumps(loop.conversation.row)])
             while text := await self._next_text():
@@ -128,7 +128,7 @@ class FunctionProcess:
 
     async def _next_text(self) -> bytes:
         try:
-            return await self._channel.receive_json_text()
+            return await self._channel.next_json(MAX_REQUEST_BYTES)
         except ValueError as error:
             raise AgentFailedError(f"The agent sent {error}.") from None
 

@@ -23,8 +23,7 @@ ECHOED = (
 
 
 def printed_reward(line: str, conversation: Conversation, counts: bool) -> dict[str, Any] | None:
-    """Give the turns their rewards from a command's last line, and return the final reward, if it
-    has one."""
+    """Give the turns their rewards from a command's last line, and return any final reward."""
     trace, result = conversation.trace, None
     with suppress(ValueError, RecursionError):
         result = json.loads(line)
@@ -62,8 +61,7 @@ def _reward_turns(conversation: Conversation, rewards: Any) -> None:
 
 
 def _repeats(printed: dict[str, Any], written: dict[str, Any]) -> bool:
-    """Return whether a command may have got all that it has printed by parsing what the model
-    wrote."""
+    """Return whether a command may have got all that it printed by parsing the model's text."""
     rewards = REWARD_FIELDS.intersection(printed)
     return printed.keys() <= written.keys() and all(
         _value(printed[name]) == _value(written[name]) for name in rewards
@@ -78,8 +76,7 @@ def _value(reward: Any) -> Any:
 
 
 def _objects_in(text: str) -> Iterator[dict[str, Any]]:
-    """Yield the JSON objects with a reward in a text, also those inside a call's arguments or a
-    string in code."""
+    """Yield a text's JSON objects that have a reward, also those in arguments or strings."""
     decoder = json.JSONDecoder()
     for spelling in {text, text.replace('\\"', '"'), text.replace("'", '"')}:
         for start in OBJECT_START.finditer(spelling):

@@ -14,16 +14,7 @@ from config.errors import LostProcessError
 from rollout.batch import Batch
 from rollout.engines.base import Completion, Request, Sampling
 from rollout.engines.resumable import RequestChanges
-from rollout.environments.messages import (
-    Abandoned,
-    Cancel,
-    Deliver,
-    Ended,
-    Event,
-    Open,
-    Order,
-    Start,
-)
+from rollout.environments.messages import Abandoned, Ended, Event
 from rollout.episodes import Episode, batch_of
 from rollout.tokenizer import is_self_contained
 from tandem_internal.channel import Channel
@@ -34,6 +25,7 @@ if TYPE_CHECKING:
 
 # This is longer than the service gives its agents to stop.
 CLOSE_WAIT_S = 15.0
+KILLED = "That comes from `kill -9`, or from a lack of memory: see `dmesg` on that host."
 
 
 @dataclass(frozen=True)
@@ -80,12 +72,13 @@ class AgentService:
         """Begin a rollout."""
         rollout = len(self._inboxes)
         self._inboxes.append([])
-        self.send(rollout, Open(sampling, stream))
+        self.send(rollout, "open", sampling, stream)
         return AgentRequests(self, rollout)
 
-    def send(self, rollout: int, order: Order) -> None:
+    def send(self, rollout: int, method: str, *arguments: object) -> None:
+        """Have a method of the service's `AgentRollout` called, or a new one opened."""
         with self._noticing_loss():
-            self._channel.send((rollout, order))
+            self._channel.send((rollout, method, *arguments))
 
     def take_events(self, rollout: int, wait_s: float) -> list[Event]:
         """Return what has happened in a rollout.
@@ -124,11 +117,7 @@ class AgentService:
             ) from None
         except OSError:
             ending = self._stop(CLOSE_WAIT_S)
-            advice = "What it printed is in the worker's output."
-            if "SIGKILL" in ending:
-                advice = (
-                    "That comes from `kill -9`, or from a lack of memory: see `dmesg` on that host."
-                )
+            advice = KILLED if "SIGKILL" in ending else "What it printed is in the worker's output."
             raise LostProcessError(
                 f"The process that serves the agents ended with {ending}. {advice}"
             ) from None
@@ -146,12 +135,12 @@ class AgentRequests:
     def start(self, episodes: Sequence[Episode]) -> None:
         if episodes:
             self._running.update(episode.id for episode in episodes)
-            self._service.send(self._rollout, Start(list(episodes)))
+            self._service.send(self._rollout, "start", list(episodes))
 
     def cancel(self, episode_ids: Collection[int]) -> None:
         if episode_ids:
             self._running.difference_update(episode_ids)
-            self._service.send(self._rollout, Cancel(list(episode_ids)))
+            self._service.send(self._rollout, "cancel", list(episode_ids))
 
     def take_changes(self, wait_s: float) -> RequestChanges:
         changes = RequestChanges([], [])
@@ -169,7 +158,7 @@ class AgentRequests:
         return changes
 
     def deliver(self, completions: Sequence[Completion]) -> None:
-        self._service.send(self._rollout, Deliver(list(completions)))
+        self._service.send(self._rollout, "deliver", list(completions))
 
     def take_ended(self) -> list[int]:
         ended, self._ended = self._ended, []

@@ -7,17 +7,13 @@ import faulthandler
 import os
 import sys
 import traceback
-from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING
+from typing import Any
 
 from config.errors import UserError
 from tandem_internal.channel import Channel
 from tandem_internal.machine import environment_with
 from tandem_internal.paths import TANDEM_ROOT
-
-if TYPE_CHECKING:
-    from rollout.environments.runner import Agents
 
 
 def serve(channel: Channel) -> None:
@@ -48,7 +44,8 @@ def sendable(error: Exception) -> Exception:
     return report
 
 
-def _receive_builder(channel: Channel) -> "Callable[[], Agents]":
+def _receive_builder(channel: Channel) -> Any:
+    """Return the function that builds the agents."""
     needs_torch = channel.receive()
     if not needs_torch:
         # transformers imports torch wherever it finds it, which takes more time and memory than all

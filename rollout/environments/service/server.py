@@ -4,8 +4,9 @@ import threading
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
+from typing import Any
 
-from rollout.environments.messages import Cancel, Deliver, Event, Open, Order, Start
+from rollout.environments.messages import Event
 from rollout.environments.runner import AgentRollout, Agents
 from rollout.environments.service.process import sendable
 from tandem_internal.channel import Channel
@@ -34,18 +35,14 @@ class Server:
             except Exception as error:  # A row may hold an object that cannot be unpickled here.
                 self._outbox.put(error)
 
-    def _obey(self, rollout: int, order: Order) -> None:
+    def _obey(self, rollout: int, method: str, *arguments: Any) -> None:
         try:
-            match order:
-                case Open(sampling, stream):
-                    report = partial(self._report, rollout)
-                    self._rollouts[rollout] = AgentRollout(self._agents, sampling, stream, report)
-                case Start(episodes):
-                    self._rollouts[rollout].start(episodes)
-                case Cancel(episode_ids):
-                    self._rollouts[rollout].cancel(episode_ids)
-                case Deliver(completions):
-                    self._rollouts[rollout].deliver(completions)
+            if method == "open":
+                sampling, stream = arguments
+                report = partial(self._report, rollout)
+                self._rollouts[rollout] = AgentRollout(self._agents, sampling, stream, report)
+            else:
+                getattr(self._rollouts[rollout], method)(*arguments)
         except Exception as error:  # The event loop would only log it.
             self._report(rollout, error)
 

@@ -48,8 +48,7 @@ class ToolSources:
 
 
 def named_variables(rollout: RolloutConfig) -> dict[str, str]:
-    """Return the environment variables that a run names for its agents and tools, which other nodes
-    need too."""
+    """Return the variables that a run names for agents and tools, which other nodes need too."""
     names, files = list(rollout.agent.pass_env), rollout.multi_turn
     for path, pattern in (
         (files.tool_config_path, YAML_VARIABLE),

@@ -8,7 +8,7 @@ from typing import Any
 import pydantic
 
 from rollout.chat.tool_values import function_schema, text_and_images
-from rollout.environments.tools import BaseTool, OpenAIFunctionToolSchema, ToolResponse
+from tandem_internal.tool_classes import BaseTool, OpenAIFunctionToolSchema, ToolResponse
 
 Result = tuple[Any, float, dict]
 
@@ -22,10 +22,9 @@ class FunctionTool(BaseTool):
     def __init__(self, function: Any) -> None:
         super().__init__({}, OpenAIFunctionToolSchema.model_validate(function_schema(function)))
         self._function = pydantic.validate_call(function)
-        self._is_async = inspect.iscoroutinefunction(function)
 
     async def execute(self, instance_id: str, parameters: dict[str, Any], **_: Any) -> Result:
-        return await _call(self._function, parameters, self._is_async), 0.0, {}
+        return await _call(self._function, parameters), 0.0, {}
 
 
 class DecoratedTool(BaseTool):
@@ -34,14 +33,15 @@ class DecoratedTool(BaseTool):
     It gets the arguments unchecked, and may return a reward with its output.
     """
 
-    def __init__(self, function: Any, schema: Any) -> None:
-        super().__init__({}, OpenAIFunctionToolSchema.model_validate(schema))
+    def __init__(self, function: Any, name: str, schema: Any) -> None:
+        super().__init__(
+            {}, OpenAIFunctionToolSchema.model_validate(schema or _schema_of(function))
+        )
+        self.name = self.tool_schema.function.name = name
         self._function = function
 
     async def execute(self, instance_id: str, parameters: dict[str, Any], **_: Any) -> Result:
-        result = await _call(
-            self._function, parameters, inspect.iscoroutinefunction(self._function)
-        )
+        result = await _call(self._function, parameters)
         parts = result if isinstance(result, tuple) else (result,)
         if not 1 <= len(parts) <= 3:
             raise TypeError(
@@ -53,26 +53,6 @@ class DecoratedTool(BaseTool):
         return str(output), reward, {}
 
 
-DECORATED: list[DecoratedTool] = []
-
-
-def function_tool(name: Any = None, *, schema: Any = None) -> Any:
-    """Register a function as a tool, as verl does.
-
-    Without a `schema`, it needs a Google-style docstring.
-    """
-
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        tool = DecoratedTool(function, schema or _schema_of(function))
-        tool.name = tool.tool_schema.function.name = (
-            name if isinstance(name, str) else function.__name__
-        )
-        DECORATED.append(tool)
-        return function
-
-    return register(name) if callable(name) else register
-
-
 def _schema_of(function: Callable[..., Any]) -> dict[str, Any]:
     from transformers.utils import get_json_schema  # Only these tools should pay for the import.
 
@@ -81,5 +61,8 @@ def _schema_of(function: Callable[..., Any]) -> dict[str, Any]:
     return schema
 
 
-async def _call(function: Any, parameters: dict[str, Any], is_async: bool) -> Any:
-    return await (function(**parameters) if is_async else asyncio.to_thread(function, **parameters))
+async def _call(function: Any, parameters: dict[str, Any]) -> Any:
+    # Before its release 2.10, pydantic's wrapper hides that a function is async.
+    if inspect.iscoroutinefunction(getattr(function, "raw_function", function)):
+        return await function(**parameters)
+    return await asyncio.to_thread(function, **parameters)

@@ -10,7 +10,6 @@ from config.errors import UserError
 from rollout.chat.tool_values import Outcome
 from rollout.environments.tools.files import KEY, ToolSources
 from rollout.environments.tools.process import LOST, MAX_MESSAGE_BYTES, UNSENT
-from tandem_internal.async_channel import AsyncChannel
 from tandem_internal.child import Child
 
 Schemas = list[dict[str, Any]]
@@ -29,14 +28,13 @@ class Call(NamedTuple):
     """The attributes of verl's `agent_data`."""
 
 
-class ToolProcess:
+class ToolProcess(Child):
     """A tool process, with the calls that are in flight there."""
 
     def __init__(
         self, sources: ToolSources, variables: dict[str, str], startup_timeout_s: float
     ) -> None:
-        self._child = Child("rollout.environments.tools.process", variables)
-        self._channel = AsyncChannel(self._child.channel.socket, MAX_MESSAGE_BYTES)
+        super().__init__("rollout.environments.tools.process", variables)
         self._timeout_s = sources.config.tool_timeout_s
         self._call_ids = itertools.count()
         self.calls: dict[int, asyncio.Future[Outcome]] = {}
@@ -59,7 +57,7 @@ class ToolProcess:
         try:
             await asyncio.shield(self.started)
             if not result.done():
-                self._channel.send_json([call_id, *call])
+                self.channel.send_json([call_id, *call])
             outcome = await asyncio.wait_for(result, self._timeout_s)
             if outcome.fault in (LOST, UNSENT):
                 self.is_retired = True
@@ -75,26 +73,24 @@ class ToolProcess:
 
     def forget(self, episode_id: str) -> None:
         if not self.is_retired and self.started.done():
-            self._channel.send_json(episode_id)
+            self.channel.send_json(episode_id)
 
     def close(self) -> None:
         """Kill the process, and fail the calls that are still waiting for it."""
-        if self._child.process.returncode is None:
+        if self.process.returncode is None:
             self.is_retired = True
             self.calls_at_end = len(self.calls)
-            self._channel.close()  # The event loop must let go of the socket before it is closed.
-            lost = Outcome(f"The tool's process ended with {self._child.kill()}.", fault=LOST)
+            lost = Outcome(f"The tool's process ended with {self.kill()}.", fault=LOST)
             for call_id in self.calls:
                 self._resolve(call_id, lost)
 
     async def _start(self, sources: ToolSources, timeout_s: float) -> Schemas:
         answer: Any = NOT_LOADED
         with suppress(OSError, ValueError):
-            await self._channel.open()
-            self._channel.send(sources)
-            answer = json.loads(
-                await asyncio.wait_for(self._channel.receive_json_text(), timeout_s)
-            )
+            await self.channel.move_to_event_loop()
+            self.channel.send(sources)
+            text = await asyncio.wait_for(self.channel.next_json(MAX_MESSAGE_BYTES), timeout_s)
+            answer = json.loads(text)
         if isinstance(answer, str):
             self.close()
             raise UserError(answer)
@@ -104,7 +100,7 @@ class ToolProcess:
 
     async def _listen(self) -> None:
         with suppress(OSError, ValueError):
-            while text := await self._channel.receive_json_text():
+            while text := await self.channel.next_json(MAX_MESSAGE_BYTES):
                 call_id, *outcome = json.loads(text)
                 self._resolve(call_id, Outcome(*outcome))
         self.close()

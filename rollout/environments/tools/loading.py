@@ -8,35 +8,35 @@ from typing import Any
 
 from config.errors import UserError, first_line
 from config.user_code import import_file
-from rollout.environments.tools import BaseTool, OpenAIFunctionToolSchema
 from rollout.environments.tools.files import KEY
-from rollout.environments.tools.functions import DECORATED, FunctionTool
+from rollout.environments.tools.functions import DecoratedTool, FunctionTool
+from tandem_internal.tool_classes import DECORATED, BaseTool, OpenAIFunctionToolSchema
+
+FIX_PLAIN = "Give it hints of types that JSON has, or start its name with an underscore."
+FIX_DECORATED = "Give it type hints and a Google-style docstring, or a schema."
 
 
 def function_tools(file: Path) -> Iterator[BaseTool]:
-    """Yield the file's `@function_tool` functions, or else those in `__all__`, or else all its
-    public functions."""
+    """Yield the file's `@function_tool` functions, or its `__all__`, or its public functions."""
     DECORATED.clear()
     module = import_file(file, f"{KEY}.function_tool_path")
-    if DECORATED:
-        yield from DECORATED
-        return
-    public_functions = [
+    public = [
         name
         for name, value in vars(module).items()
         if inspect.isfunction(value)
         and value.__module__ == module.__name__
         and not name.startswith("_")
     ]
-    for name in getattr(module, "__all__", public_functions):
-        try:
+    try:
+        for function, name, schema in DECORATED:
+            yield DecoratedTool(function, name, schema)
+        for name in [] if DECORATED else getattr(module, "__all__", public):
             yield FunctionTool(getattr(module, name))
-        except Exception as error:  # pydantic refuses a hint in several ways.
-            raise UserError(
-                f"{KEY}.function_tool_path: {name} of {file} cannot be a tool: "
-                f"{first_line(error):.200} Give it hints of types that JSON has, or start its name "
-                "with an underscore."
-            ) from None
+    except Exception as error:  # pydantic and transformers refuse a function in several ways.
+        raise UserError(
+            f"{KEY}.function_tool_path: {name} of {file} cannot be a tool: "
+            f"{first_line(error):.200} {FIX_DECORATED if DECORATED else FIX_PLAIN}"
+        ) from None
 
 
 def listed_tools(file: Path, entries: list[Any]) -> Iterator[BaseTool]:

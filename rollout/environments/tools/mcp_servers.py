@@ -5,14 +5,13 @@ process.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from typing import Any
 
 from config.errors import UserError, first_line
 from config.secrets import redacted
-from rollout.environments.tools import BaseTool, OpenAIFunctionToolSchema
 from rollout.environments.tools.files import MCP_KEY
+from tandem_internal.tool_classes import BaseTool, OpenAIFunctionToolSchema
 
 REMOTE_START_TIMEOUT_S = 30.0
 PING_TIMEOUT_S = 10.0
@@ -89,9 +88,7 @@ async def mcp_tools(
             session = await resources.enter_async_context(ClientSession(read, write))
             async with asyncio.timeout(timeout_s):
                 await session.initialize()
-                offered = [
-                    McpTool(session, name, listed) async for listed in _listed_tools(session)
-                ]
+                offered = [McpTool(session, name, one) for one in await _listed_tools(session)]
         except BaseException as error:  # The client cancels this task if it cannot connect.
             cause = redacted(f"{type(error).__name__}: {first_line(error)}")
             raise UserError(
@@ -102,16 +99,15 @@ async def mcp_tools(
     return tools
 
 
-async def _listed_tools(session: Any) -> AsyncIterator[dict[str, Any]]:
+async def _listed_tools(session: Any) -> list[dict[str, Any]]:
     from mcp.types import PaginatedRequestParams
 
     page = _as_json(await session.list_tools())
-    while True:
-        for listed in page["tools"]:
-            yield listed
-        if not (cursor := page.get("nextCursor")):
-            return
+    listed = page["tools"]
+    while cursor := page.get("nextCursor"):
         page = _as_json(await session.list_tools(params=PaginatedRequestParams(cursor=cursor)))
+        listed += page["tools"]
+    return listed
 
 
 def _transport(server: dict[str, Any]) -> Any:
@@ -130,6 +126,5 @@ def _transport(server: dict[str, Any]) -> Any:
 
 
 def _as_json(result: Any) -> dict[str, Any]:
-    """Return a result under the protocol's own names, which are the same in all releases of the
-    client."""
+    """Return a result under the protocol's names, which no release of the client changes."""
     return result.model_dump(mode="json", by_alias=True, exclude_none=True)

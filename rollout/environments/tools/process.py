@@ -20,13 +20,12 @@ from config.user_code import accepted_arguments, user_imports_first
 from reward.verl_imports import stand_in_for_verl
 from rollout.chat.tool_values import OUTAGE, Outcome, describe_error, text_and_images
 from rollout.environments.tool_errors import DOUBT, is_certain_outage, is_tool_outage
-from rollout.environments.tools import BaseTool
 from rollout.environments.tools.files import KEY, ToolSources
 from rollout.environments.tools.loading import function_tools, listed_tools
 from rollout.environments.tools.mcp_servers import LostSessionError, mcp_tools
-from tandem_internal.async_channel import AsyncChannel
 from tandem_internal.channel import Channel
 from tandem_internal.json_values import to_json_value
+from tandem_internal.tool_classes import BaseTool
 
 MAX_MESSAGE_BYTES = 2**28
 LONGEST_SECRET = 2**13
@@ -43,13 +42,12 @@ THREADS = 256
 
 def serve(channel: Channel) -> None:
     """Load the tools, report their schemas or why they cannot be loaded, and then answer calls."""
-    sources = channel.receive()
-    asyncio.run(_serve(AsyncChannel(channel.socket, MAX_MESSAGE_BYTES), sources))
+    asyncio.run(_serve(channel, channel.receive()))
 
 
-async def _serve(channel: AsyncChannel, sources: ToolSources) -> None:
+async def _serve(channel: Channel, sources: ToolSources) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
-    await channel.open()
+    await channel.move_to_event_loop()
     kept = sources.config.max_tool_response_length + LONGEST_SECRET
     stand_in_for_verl()
     episodes: dict[str, SimpleNamespace] = {}
@@ -81,7 +79,7 @@ async def _serve(channel: AsyncChannel, sources: ToolSources) -> None:
             channel.send_json(str(error))
         running: set[asyncio.Task[None]] = set()
         try:
-            while text := await channel.receive_json_text():
+            while text := await channel.next_json(MAX_MESSAGE_BYTES):
                 if isinstance(message := json.loads(text), str):  # This episode has ended.
                     episodes.pop(message, None)
                     continue
