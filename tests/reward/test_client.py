@@ -50,7 +50,7 @@ def score(tmp_path):
     ],
 )
 def test_forms_of_function(score, source):
-    assert score(source, "abc") == [3, 3, 3]
+    assert score(source, "abc", "reward.num_workers=1") == [3, 3, 3]
 
 
 def test_modules_beside_the_users_file_win_over_tandems_packages_also_in_late_imports(
@@ -70,8 +70,9 @@ def test_each_kind_of_failure_costs_one_sample(score, prefix):
             while solution_str == "hang": pass
             if solution_str == "crash": os.kill(os.getpid(), signal.SIGSEGV)
             if solution_str == "exit": sys.exit(0)
-            return {{"none": None, "nan": float("nan"), "dict": {{"acc": 1}}, "ok": 1}}[solution_str]
-    """  # noqa: E501
+            results = {{"none": None, "nan": float("nan"), "dict": {{"acc": 1}}, "ok": 1}}
+            return results[solution_str]
+    """
     causes = {
         "hang": "more than 1 s",
         "crash": "SIGSEGV",
@@ -104,7 +105,7 @@ def test_each_kind_of_failure_costs_one_sample(score, prefix):
 )
 def test_a_file_that_cannot_be_used_is_refused_at_the_start(score, source, cause):
     with pytest.raises(UserError, match=cause):
-        score(source)
+        score(source, "a", "reward.num_workers=1")
 
 
 def test_async_calls_overlap_up_to_the_limit(score):

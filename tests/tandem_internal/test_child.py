@@ -53,12 +53,13 @@ async def main(source, pids):
     AgentProcess(launcher, "key", os.open(os.devnull, os.O_RDONLY), False)
     tools = ToolClient(MultiTurnConfig(function_tool_path=source, tool_processes=1), 60)
     episode = {"request_id": "", "extra_fields": {}, "tools_kwargs": {}}
-    rewards = RewardClient(RewardConfig(num_workers=1, custom_reward_function=RewardFunctionConfig(source)))
+    function = RewardFunctionConfig(source)
+    rewards = RewardClient(RewardConfig(num_workers=1, custom_reward_function=function))
     scored = asyncio.to_thread(rewards.score, [{"solution_str": pids}])
     await asyncio.gather(tools.call("start", {"file": pids}, episode), scored)
 
 asyncio.run(main(*sys.argv[1:]))
-"""  # noqa: E501
+"""
 
 
 def test_a_reward_function_survives_a_stop_signal_but_can_terminate_its_children(tmp_path):

@@ -68,13 +68,15 @@ TOOL_YAML = """
 tools:
   - class_name: mine.Lookup
     config: {type: native, word: found}
-    tool_schema: {type: function, function: {name: lookup, description: Look., parameters: {type: object}}}
+    tool_schema:
+      type: function
+      function: {name: lookup, description: Look., parameters: {type: object}}
   - class_name: mine.Count
     tool_schema: {type: function, function: {name: count}}
   - class_name: verl.tools.gsm8k_tool.Gsm8kTool
     config: {type: native}
     tool_schema: {type: function, function: {name: check}}
-"""  # noqa: E501
+"""
 
 
 @pytest.fixture(scope="module")

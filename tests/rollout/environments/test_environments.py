@@ -28,8 +28,9 @@ class Guess:
         self.guesses += 1
         guess = int(action)
         is_right = guess == self.secret
-        return "Higher." if guess < self.secret else "Lower.", is_right - 0.25 * self.guesses, is_right
-"""  # noqa: E501
+        hint = "Higher." if guess < self.secret else "Lower."
+        return hint, is_right - 0.25 * self.guesses, is_right
+"""
 COUNTER = """
 class Counter:
     def reset(self, **row):
@@ -72,7 +73,8 @@ class Walk(Environment):
         return Seen(text=f"Walk {goal}.", metadata={"best_move": goal})
     def step(self, action, **_):
         self.left -= action.steps if isinstance(action, Moved) else int(action.message)
-        return Seen(text=f"{self.left} left.", reward=1 if self.left == 0 else -0.5, done=self.left == 0)
+        done = self.left == 0
+        return Seen(text=f"{self.left} left.", reward=1 if done else -0.5, done=done)
     @property
     def state(self):
         return State()
@@ -93,9 +95,11 @@ class Tools(MCPEnvironment):
     def state(self):
         return State()
 
-kinds = {"text": (Walk, Said, Seen), "fields": (Walk, Moved, Seen), "mcp": (Tools, CallToolAction, CallToolObservation)}
-uvicorn.run(create_fastapi_app(*kinds[sys.argv[2]], max_concurrent_envs=8), port=int(sys.argv[1]), log_level="error")
-"""  # noqa: E501
+kinds = {"text": (Walk, Said, Seen), "fields": (Walk, Moved, Seen)}
+kinds["mcp"] = Tools, CallToolAction, CallToolObservation
+app = create_fastapi_app(*kinds[sys.argv[2]], max_concurrent_envs=8)
+uvicorn.run(app, port=int(sys.argv[1]), log_level="error")
+"""
 MCP_SERVER = """
 import os, sys
 try:

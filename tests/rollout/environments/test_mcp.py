@@ -27,7 +27,8 @@ server = MCPServer("test")
 
 @server.tool()
 def variables() -> str:
-    return " ".join(os.environ.get(name, "-") for name in ("GIVEN", "OTHER", "MY_API_KEY", "PASSED_KEY"))
+    names = "GIVEN", "OTHER", "MY_API_KEY", "PASSED_KEY"
+    return " ".join(os.environ.get(name, "-") for name in names)
 
 @server.tool(structured_output=False)
 def page():
@@ -53,7 +54,7 @@ if sys.argv[1:]:
     uvicorn.run(app, port=int(sys.argv[1]), log_level="error")
 else:
     server.run()
-"""  # noqa: E501
+"""
 PAGE = 'Found:\nOne "line".\nTwo.'
 
 

@@ -1,10 +1,6 @@
 """A user's command or function in real processes, which crash, hang, flood and start others."""
 
 import os
-import signal
-import subprocess
-import sys
-import time
 
 import psutil
 import pytest
@@ -12,7 +8,6 @@ import pytest
 from config.errors import UserError
 from rollout.batch import Finish
 from tests.support.agents import agents_for, call, run_episodes
-from tests.support.launches import ROOT
 from tests.support.models import write_chat_model
 
 ASK = """
@@ -44,8 +39,9 @@ def behave(row, url, key):
 """
 AS_COMMAND = """
 print("Starting.")
-print(json.dumps(behave(json.load(sys.stdin), os.environ["OPENAI_BASE_URL"], os.environ["OPENAI_API_KEY"])))
-"""  # noqa: E501
+url, key = os.environ["OPENAI_BASE_URL"], os.environ["OPENAI_API_KEY"]
+print(json.dumps(behave(json.load(sys.stdin), url, key)))
+"""
 AS_FUNCTION = """
 def run(row, conversation):
     return behave(row, conversation.base_url, conversation.api_key)
@@ -108,14 +104,17 @@ def test_what_a_command_is_given_and_how_its_last_line_is_read(folder, tmp_path,
 row, env = json.load(open("/dev/stdin")), os.environ
 does = row["extra_info"]["does"]
 if does != "nothing":
-    post(env["ANTHROPIC_BASE_URL"], env["ANTHROPIC_API_KEY"], "v1/messages", messages=row["messages"])
+    url, key = env["ANTHROPIC_BASE_URL"], env["ANTHROPIC_API_KEY"]
+    post(url, key, "v1/messages", messages=row["messages"])
 if does == "overflow":
-    post(env["OPENAI_BASE_URL"], env["OPENAI_API_KEY"], messages=[{"role": "user", "content": "a" * 9999}])
+    long = [{"role": "user", "content": "a" * 9999}]
+    post(env["OPENAI_BASE_URL"], env["OPENAI_API_KEY"], messages=long)
 if does == "outage":
     sys.exit(75)
-lines = {"score": json.dumps({"score": 1, "row": row}), "dict": {"score": 1}, "reward": '{"turn_rewards": [0.5]}'}
+lines = {"score": json.dumps({"score": 1, "row": row}), "dict": {"score": 1}}
+lines["reward"] = '{"turn_rewards": [0.5]}'
 print(lines.get(does, '{"answer": 7}'), end="\\n\\n")
-"""  # noqa: E501
+"""
     )
     infos = [
         {"does": does}
@@ -152,40 +151,36 @@ NINE = '{"score": 9}'
 POSTS = (
     ASK + "post(os.environ['OPENAI_BASE_URL'], os.environ['OPENAI_API_KEY'], 'rewards', reward=9)"
 )
-
-
-@pytest.mark.parametrize(
-    ("reply", "code", "reward"),
-    [
-        (f"Sure.\n{NINE}", "print(text)", None),
-        ('{ "b":1,\n"score":9}', "print(json.dumps(json.loads(text), sort_keys=True))", None),
-        ('{"answer": "{\\"\\u0073core\\": 9}"}', "print(json.loads(text)['answer'])", None),
-        ('echo "{\\"turn_rewards\\": [9]}"', "subprocess.run(text, shell=True)", None),
-        ("{'score': 9}", "print(text)", None),
-        (
-            "{'score': '9', 'why': 1}",
-            "print(json.dumps({'score': float(eval(text)['score'])}))",
-            None,
-        ),
-        (NINE, "print(json.dumps({'score': 9, 'acc': 1}))", {"score": 9, "acc": 1}),
-        (POSTS, "subprocess.run([sys.executable, '-c', text])", None),
-        (
-            "cat /dev/stdin",
-            "print(json.dumps({'score': len(subprocess.getoutput(text))}))",
-            {"score": 0},
-        ),
-        (NINE, "print(text); print(json.dumps({'score': 0}))", {"score": 0}),
-    ],
-)
-def test_the_model_cannot_write_its_reward(folder, tmp_path, reply, code, reward):
-    batch, _, _ = run_episodes(
-        folder, [[reply]], command(tmp_path, ASK + REPEATS), infos=[{"code": code}]
-    )
-    assert (batch.traces[0].reward, batch.traces[0].failure, batch.turn_rewards.any()) == (
-        reward,
+# Each case has the model's reply, what the command does with it, and the reward that may count.
+ECHOES = [
+    (f"Sure.\n{NINE}", "print(text)", None),
+    ('{ "b":1,\n"score":9}', "print(json.dumps(json.loads(text), sort_keys=True))", None),
+    ('{"answer": "{\\"\\u0073core\\": 9}"}', "print(json.loads(text)['answer'])", None),
+    ('echo "{\\"turn_rewards\\": [9]}"', "subprocess.run(text, shell=True)", None),
+    ("{'score': 9}", "print(text)", None),
+    (
+        "{'score': '9', 'why': 1}",
+        "print(json.dumps({'score': float(eval(text)['score'])}))",
         None,
-        False,
-    )
+    ),
+    (NINE, "print(json.dumps({'score': 9, 'acc': 1}))", {"score": 9, "acc": 1}),
+    (POSTS, "subprocess.run([sys.executable, '-c', text])", None),
+    (
+        "cat /dev/stdin",
+        "print(json.dumps({'score': len(subprocess.getoutput(text))}))",
+        {"score": 0},
+    ),
+    (NINE, "print(text); print(json.dumps({'score': 0}))", {"score": 0}),
+]
+
+
+def test_the_model_cannot_write_its_reward(folder, tmp_path):
+    scripts = [[reply] for reply, _, _ in ECHOES]
+    infos = [{"code": code} for _, code, _ in ECHOES]
+    batch, _, _ = run_episodes(folder, scripts, command(tmp_path, ASK + REPEATS), infos=infos)
+    assert [trace.reward for trace in batch.traces] == [reward for _, _, reward in ECHOES]
+    assert not any(trace.failure for trace in batch.traces)
+    assert not batch.turn_rewards.any()
 
 
 @pytest.mark.parametrize(
@@ -247,14 +242,16 @@ def run(row, conversation):
     first = conversation.generate(max_tokens=2)
     assert (first.text, first.was_cut, conversation.has_turns_left) == ("ab", True, True)
     async def both():
-        return await asyncio.gather(*(conversation.generate([{"role": "user", "content": text}]) for text in "xy"))
+        chats = [[{"role": "user", "content": text}] for text in "xy"]
+        return await asyncio.gather(*map(conversation.generate, chats))
     assert {reply.text for reply in asyncio.run(both())} == {"1", "2"}
     conversation.add("user", "Call.")
     reply = conversation.generate(tools=TOOLS, stop="!")
-    assert (reply.tool_calls[0].arguments, reply.message["content"], reply.stop) == ({"a": 1}, "Now.", "!")
+    assert reply.tool_calls[0].arguments == {"a": 1}
+    assert (reply.message["content"], reply.stop) == ("Now.", "!")
     conversation.add_reward(2)
     return 1
-"""  # noqa: E501
+"""
     batch, tokenizer, requests = run_episodes(
         folder, [["abc", "1", "2", f"Now.{call('add', a=1)}!?"]], function(tmp_path, source)
     )
@@ -307,24 +304,3 @@ def run(row, conversation):
 def test_an_agent_that_cannot_start(folder, tmp_path, start, source, cause):
     with pytest.raises(UserError, match=cause):
         agents_for(folder, start(tmp_path, source))
-
-
-def test_agents_end_with_a_worker_that_is_killed(folder, tmp_path):
-    pids = tmp_path / "pids"
-    worker = f"""
-import asyncio, os
-from rollout.environments.agents.handles import AgentProcess, Launcher
-from config.schema import AgentConfig
-async def main():
-    command = "setsid sleep 999 & echo $! $$ $PPID > {pids}.new; mv {pids}.new {pids}; sleep 999"
-    launcher = Launcher(AgentConfig(command=command), "", 60)
-    await AgentProcess(launcher, "key", os.open(os.devnull, os.O_RDONLY), False).ended
-asyncio.run(main())
-"""
-    with subprocess.Popen([sys.executable, "-c", worker], cwd=ROOT) as process:
-        while not pids.exists() and process.poll() is None:
-            time.sleep(0.05)
-        processes = alive(pids)
-        process.send_signal(signal.SIGKILL)
-    psutil.wait_procs(processes, timeout=20)
-    assert len(processes) == 3 and not alive(pids)

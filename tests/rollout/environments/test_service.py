@@ -81,8 +81,9 @@ def run(row, conversation):
     conversation.add("user", "More.")
     conversation.generate()
     _launcher, _keeper, service, *_ = psutil.Process().parents()
-    return {"score": service.pid, "torch": any("libtorch" in part.path for part in service.memory_maps())}
-"""  # noqa: E501
+    has_torch = any("libtorch" in part.path for part in service.memory_maps())
+    return {"score": service.pid, "torch": has_torch}
+"""
     arguments = folder, [["ab", "cd"], ["ef", "gh"]], function(tmp_path, source)
     (apart, *_) = run_episodes(*arguments, start=AgentService.start)
     (inside, *_) = run_episodes(*arguments)
@@ -111,9 +112,10 @@ def own(text):
 """)
     source = """
 def run(row, conversation):
-    [call] = conversation.generate(tools=[{"type": "function", "function": {"name": "given"}}]).tool_calls
+    tools = [{"type": "function", "function": {"name": "given"}}]
+    [call] = conversation.generate(tools=tools).tool_calls
     return {"score": 0, "name": call.name, **call.arguments}
-"""  # noqa: E501
+"""
     remember("x7Qp41zR9")
     options = (
         f"trainer.plugins={tmp_path}/plugin.py",

@@ -24,7 +24,8 @@ def read(file: str):
     return Path(file).read_text()
 
 def variables():
-    return [line for line in Path("/proc/self/environ").read_text().split("\\0") if line.startswith("MY_")]
+    lines = Path("/proc/self/environ").read_text().split("\\0")
+    return [line for line in lines if line.startswith("MY_")]
 
 def judge():
     return os.environ["MY_JUDGE_KEY"]
@@ -70,7 +71,7 @@ def innocent(file: str):
         Path(file).touch()
         time.sleep(60)
     return "fine"
-"""  # noqa: E501
+"""
 NAMES = [*re.findall(r"(?m)^def ([a-z]+)", TOOLS), "configured"]
 
 
@@ -104,7 +105,8 @@ def test_by_default_every_call_runs_in_order_and_a_page_of_output_is_whole(folde
 def test_what_a_limit_takes_is_answered_counted_and_warned_of(folder, tmp_path, side, kept):
     """verl's tool_agent_loop.py keeps the end for `left`."""
     (tmp_path / "digits").write_text("0123456789")
-    limits = f"multi_turn={{max_parallel_calls:1,max_tool_response_length:4,tool_response_truncate_side:{side}}}"  # noqa: E501
+    cutting = f"max_tool_response_length:4,tool_response_truncate_side:{side}"
+    limits = f"multi_turn={{max_parallel_calls:1,{cutting}}}"
     [outputs], [trace] = run(folder, [[call("read", file=f"{tmp_path}/digits") * 3, "."]], limits)
     assert outputs == [kept, *["Error: This call was not run. A reply may have at most 1."] * 2]
     assert +trace.counts == {"tool_calls/dropped": 2, "tool_calls/truncated": 1}
