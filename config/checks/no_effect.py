@@ -1,7 +1,6 @@
 """Find the settings that the user set and that have no effect because of another setting."""
 
 from collections.abc import Iterator
-from functools import partial
 
 from config.checks import distillation
 from config.compat.older_names import GLOBAL_MICRO_BATCH_KEYS
@@ -22,8 +21,11 @@ from config.schema.fields import settings_of
 AGENT = f"{ROLLOUT}.agent"
 CORRECTION = "algorithm.rollout_correction"
 OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
-Rule = tuple[str, bool, str]
-"""A key pattern, whether those keys have an effect, and the change that would give them one."""
+Rule = tuple[str, bool, str] | tuple[str, str]
+"""A key pattern, whether those keys have an effect, and the switch that would give them one.
+
+The middle is left out if it is only whether that switch is on.
+"""
 ONLY_SEPARATE = f"{{async_training.*,rollout.*,{ROLLOUT}.{{n_gpus_per_node,checkpoint_engine.*}}}}"
 ONLY_SYNC = f"{{data.gen_batch_size,{ROLLOUT}.{{partial.*,dynamic_dispatch}}}}"
 ONLY_VALIDATION = (
@@ -63,29 +65,30 @@ def without_effect(
         *_data_rules(config),
         *_run_rules(config),
     ]
-    for pattern, has_effect, switch in rules:
+    for rule in rules:
+        pattern, switch = rule[0], rule[-1]
+        has_effect = rule[1] if len(rule) == 3 else _is_on(config, switch)
         keys = [key for key in remaining if not has_effect and matches(key, [pattern])]
         if names := ", ".join(map(remaining.pop, keys)):
             yield f"{names} {'has' if len(keys) == 1 else 'have'} no effect without {switch}."
 
 
-def _needs(config: Config, pattern: str, switch: str) -> Rule:
-    """Return the rule for keys that need a switch: `key=value`, or a key that must be set."""
+def _is_on(config: Config, switch: str) -> bool:
+    """Return whether `key=value` holds, or a bare key is set."""
     key, _, wanted = switch.partition("=")
     value = config.value(key)
-    return pattern, str(value).lower() == wanted if wanted else bool(value), switch
+    return str(value).lower() == wanted if wanted else bool(value)
 
 
 def _mode_rules(config: Config) -> list[Rule]:
-    needs = partial(_needs, config)
     mode = config.trainer.v1.trainer_mode
     return [
-        needs(ONLY_SEPARATE, f"{MODE}=separate_async"),
-        needs("trainer.v1.colocate_async.*", f"{MODE}=colocate_async"),
-        needs("trainer.v1.separate_async.*", f"{MODE}=separate_async"),
+        (ONLY_SEPARATE, f"{MODE}=separate_async"),
+        ("trainer.v1.colocate_async.*", f"{MODE}=colocate_async"),
+        ("trainer.v1.separate_async.*", f"{MODE}=separate_async"),
         ("trainer.v1.sampler.*", mode != "sync", f"{MODE}=colocate_async or separate_async"),
-        needs(ONLY_SYNC, f"{MODE}=sync"),
-        needs("data.gen_batch_size", f"{ROLLOUT}.partial.enable=false"),
+        (ONLY_SYNC, f"{MODE}=sync"),
+        ("data.gen_batch_size", f"{ROLLOUT}.partial.enable=false"),
         (
             f"{ROLLOUT}.free_cache_engine",
             mode != "separate_async",
@@ -95,7 +98,6 @@ def _mode_rules(config: Config) -> list[Rule]:
 
 
 def _model_rules(config: Config, needs_reference: bool) -> list[Rule]:
-    needs = partial(_needs, config)
     rollout = config.rollout
     reads_sft_keys = config.supervised or bool(config.data.custom_cls.path)
     ref_is_actor = needs_reference and config.model.uses_lora
@@ -107,13 +109,13 @@ def _model_rules(config: Config, needs_reference: bool) -> list[Rule]:
         *_lora_rules(config, MODEL),
         *_lora_rules(config, "critic.model"),
         (f"{REF}.fsdp_config.*", not ref_is_actor, "full fine-tuning"),
-        needs(f"{REWARD_MODEL}.*", f"{REWARD_MODEL}.enable=true"),
+        (f"{REWARD_MODEL}.*", f"{REWARD_MODEL}.enable=true"),
         (f"{ROLLOUT}.multi_turn.*", rollout.has_agents, f"{ROLLOUT}.multi_turn.enable=true"),
-        needs(f"{ROLLOUT}.partial.*", f"{ROLLOUT}.partial.enable=true"),
-        needs(f"{AGENT}.name", f"{AGENT}.path"),
+        (f"{ROLLOUT}.partial.*", f"{ROLLOUT}.partial.enable=true"),
+        (f"{AGENT}.name", f"{AGENT}.path"),
         (f"{AGENT}.{{max_*,host}}", rollout.agent.is_custom, f"{AGENT}.command or .path"),
         (f"{AGENT}.{{images,keep_thinking}}", rollout.has_agents, "an agent or tools"),
-        needs("reward.code_execution.*", "reward.code_execution.enable=true"),
+        ("reward.code_execution.*", "reward.code_execution.enable=true"),
     ]
 
 
@@ -131,81 +133,75 @@ def _lora_rules(config: Config, section: str) -> Iterator[Rule]:
 
 
 def _loss_rules(config: Config, needs_reference: bool) -> list[Rule]:
-    needs = partial(_needs, config)
     correction = config.correction
     uses_ref_section = needs_reference or bool(config.distillation)
     both_bounds = {f"{ACTOR}.clip_ratio_low", f"{ACTOR}.clip_ratio_high"} <= config.given.keys()
     weights_apply = not correction.bypass_mode or correction.loss_type == "reinforce"
     is_threshold_unused = correction.rollout_rs_threshold and not correction.rollout_rs
     return [
-        needs("algorithm.{kl_ctrl.*,kl_penalty}", "algorithm.use_kl_in_reward=true"),
-        needs("algorithm.kl_ctrl.{target_kl,horizon}", "algorithm.kl_ctrl.type=adaptive"),
-        needs(f"{ACTOR}.{{kl_loss_coef,kl_loss_type}}", f"{ACTOR}.use_kl_loss=true"),
+        ("algorithm.{kl_ctrl.*,kl_penalty}", "algorithm.use_kl_in_reward=true"),
+        ("algorithm.kl_ctrl.{target_kl,horizon}", "algorithm.kl_ctrl.type=adaptive"),
+        (f"{ACTOR}.{{kl_loss_coef,kl_loss_type}}", f"{ACTOR}.use_kl_loss=true"),
         (
             f"{REF}.*",
             uses_ref_section,
             f"{ACTOR}.use_kl_loss=true or algorithm.use_kl_in_reward=true",
         ),
         (f"{ACTOR}.clip_ratio", not both_bounds, "removing clip_ratio_low or clip_ratio_high"),
-        needs(f"{CORRECTION}.loss_type", f"{CORRECTION}.bypass_mode=true"),
-        needs(f"{ACTOR}.policy_loss.loss_mode", f"{CORRECTION}.bypass_mode=false"),
+        (f"{CORRECTION}.loss_type", f"{CORRECTION}.bypass_mode=true"),
+        (f"{ACTOR}.policy_loss.loss_mode", f"{CORRECTION}.bypass_mode=false"),
         (
             f"{CORRECTION}.rollout_is*",
             weights_apply,
             f"{CORRECTION}.loss_type=reinforce (the ratio is the weight)",
         ),
-        needs(f"{CORRECTION}.rollout_is_*", f"{CORRECTION}.rollout_is"),
+        (f"{CORRECTION}.rollout_is_*", f"{CORRECTION}.rollout_is"),
         (f"{CORRECTION}.rollout_rs_threshold", not is_threshold_unused, f"{CORRECTION}.rollout_rs"),
     ]
 
 
 def _update_rules(config: Config) -> Iterator[Rule]:
-    needs = partial(_needs, config)
     for role in (ACTOR, "critic"):
         optim = f"{role}.optim"
         has_no_steps = config.value(optim).lr_warmup_steps < 0
-        yield needs(f"{optim}.min_lr_ratio", f"{optim}.lr_scheduler_type=cosine")
+        yield f"{optim}.min_lr_ratio", f"{optim}.lr_scheduler_type=cosine"
         yield f"{optim}.lr_warmup_steps_ratio", has_no_steps, f"{optim}.lr_warmup_steps=-1"
-        yield needs(f"{role}.loss_scale_factor", f"{role}.loss_agg_mode=seq-mean-token-sum-norm")
+        yield f"{role}.loss_scale_factor", f"{role}.loss_agg_mode=seq-mean-token-sum-norm"
     for cap, switch in GLOBAL_MICRO_BATCH_KEYS.items():
-        yield needs(f"{cap}{{,_per_gpu}}", f"{switch}=false")
+        yield f"{cap}{{,_per_gpu}}", f"{switch}=false"
         yield cap, f"{cap}_per_gpu" not in config.given, f"removing {cap}_per_gpu"
 
 
 def _data_rules(config: Config) -> list[Rule]:
     """Return the rules for prompts and their rewards."""
-    needs = partial(_needs, config)
     data = config.data
     is_filtered = bool(config.algorithm.filter_key)
     has_function = bool(config.reward.custom_reward_function.path)
     has_nothing_to_cut = data.truncation != "error" and data.filter_overlong_prompts
     may_apply_template = data.apply_chat_template is not False
     return [
-        needs("algorithm.rollout_budget.*", "algorithm.rollout_budget.enable=true"),
-        needs("data.gen_batch_size", "algorithm.rollout_budget.enable=false"),
+        ("algorithm.rollout_budget.*", "algorithm.rollout_budget.enable=true"),
+        ("data.gen_batch_size", "algorithm.rollout_budget.enable=false"),
         (
             "{data.gen_batch_size,algorithm.filter_groups.m*}",
             is_filtered,
             "algorithm.filter_groups.enable=true",
         ),
-        needs("reward.reward_kwargs.*", "reward.reward_manager.name=dapo"),
-        needs(
-            f"{{{OVERLONG}.{{len,penalty_factor,log}},*.max_resp_len}}", f"{OVERLONG}.enable=true"
-        ),
+        ("reward.reward_kwargs.*", "reward.reward_manager.name=dapo"),
+        (f"{{{OVERLONG}.{{len,penalty_factor,log}},*.max_resp_len}}", f"{OVERLONG}.enable=true"),
         (
             "reward.custom_reward_function.{name,reward_kwargs*}",
             has_function,
             "custom_reward_function.path",
         ),
-        needs("data.sampler.class_name", "data.sampler.class_path"),
-        needs("data.custom_cls.{name,options*}", "data.custom_cls.path"),
+        ("data.sampler.class_name", "data.sampler.class_path"),
+        ("data.custom_cls.{name,options*}", "data.custom_cls.path"),
         ("data.truncation", not has_nothing_to_cut, "data.filter_overlong_prompts=false"),
         ("data.apply_chat_template_kwargs*", may_apply_template, "data.apply_chat_template"),
     ]
 
 
 def _run_rules(config: Config) -> list[Rule]:
-    needs = partial(_needs, config)
     trainer = config.trainer
     validates = bool(config.data.val_files or config.data.val_fraction)
     is_sampled = config.rollout.val_kwargs.temperature > 0
@@ -227,9 +223,9 @@ def _run_rules(config: Config) -> list[Rule]:
             "trainer.save_freq above 0 or null",
         ),
         ("trainer.save_interval_s", trainer.save_freq is None, "trainer.save_freq=null"),
-        needs("trainer.best_metric_mode", "trainer.best_metric"),
+        ("trainer.best_metric_mode", "trainer.best_metric"),
         ("trainer.resume_from_path", not is_path_ignored, "trainer.resume_mode=resume_path"),
-        needs(ONLY_RAY, "trainer.launcher=ray"),
+        (ONLY_RAY, "trainer.launcher=ray"),
         (ONLY_VLLM, config.rollout.name != "hf", f"{ROLLOUT}.name=vllm"),
-        needs(ONLY_GPU, "trainer.device=cuda"),
+        (ONLY_GPU, "trainer.device=cuda"),
     ]

@@ -113,8 +113,10 @@ class HubDataset:
             if CARD in self._names:
                 raise
             if self._names and hub.try_to_load_from_cache(filename=CARD, **self._where) is None:
-                text = "its card is not in the cache, so its files are chosen by their names"
-                log.warning("warning: %s: %s.", self._repository, text)
+                log.warning(
+                    f"warning: {self._repository}: its card is not in the cache, so its files are "
+                    "chosen by their names."
+                )
         except errors.EntryNotFoundError:
             pass
         return None
@@ -131,8 +133,10 @@ class HubDataset:
             )
         config = configs[names[0]]
         if options := sorted(map(str, config.keys() - FOLLOWED_OPTIONS)):
-            text = f"Tandem does not follow its card's {', '.join(options):.200}"
-            log.warning("warning: %s: %s. For a table, see data.csv.", self._repository, text)
+            log.warning(
+                f"warning: {self._repository}: Tandem does not follow its card's "
+                f"{', '.join(options):.200}. For a table, see data.csv."
+            )
         return config
 
     def _splits_of(self, config: dict[str, Any]) -> tuple[str, Splits]:
@@ -221,9 +225,11 @@ class HubDataset:
             {(folder.parent if folder.name == split else folder).name for folder in folders}
         )
         if len(subsets) > 1:
-            text = f"{self._repository}@{split} stands for the subsets {', '.join(subsets):.200}"
-            example = f"{self._repository}:{subsets[-1]}@{split}"
-            log.warning("warning: %s together. To choose one, write %s.", text, example)
+            log.warning(
+                f"warning: {self._repository}@{split} stands for the subsets "
+                f"{', '.join(subsets):.200} together. To choose one, write "
+                f"{self._repository}:{subsets[-1]}@{split}."
+            )
 
     def _error(self, cause: str) -> UserError:
         problem = f"The hub did not supply {self._repository} ({cause})."

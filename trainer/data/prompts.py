@@ -51,8 +51,9 @@ class PromptSet:
             subset = (
                 f", {chosen:,} chosen by data.{split}_max_samples" if chosen < len(rows) else ""
             )
-            dropped = chosen - len(self)
-            self._notes.insert(0, f"{len(rows):,} rows read{subset}, {dropped:,} dropped.")
+            self._notes.insert(
+                0, f"{len(rows):,} rows read{subset}, {chosen - len(self):,} dropped."
+            )
 
     def __len__(self) -> int:
         return len(self._rows)

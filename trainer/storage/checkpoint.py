@@ -100,8 +100,9 @@ class Checkpoint:
             record = CheckpointRecord(**stored)
             _require_paths_inside(record)
         except (OSError, ValueError, KeyError, TypeError) as error:
-            cause = f"{folder / RECORD} cannot be read ({first_line(error)})"
-            raise DamagedCheckpointError(cause) from None
+            raise DamagedCheckpointError(
+                f"{folder / RECORD} cannot be read ({first_line(error)})"
+            ) from None
         for name, size in record.files.items():
             if name.partition("/")[0] not in roles:
                 continue
