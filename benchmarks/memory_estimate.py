@@ -29,7 +29,7 @@ from rollout.batch import Batch
 from trainer.algorithms.registry import roles_of
 from trainer.memory.estimate import Hardware, ModelMemory
 from trainer.memory.shape import Shape, shapes_of
-from workers.attention.kernels import varlen_kernel
+from workers.attention.flash import varlen_kernel
 from workers.experts import parallel
 from workers.losses.aggregation import Totals
 from workers.losses.objectives import actor_loss

@@ -1,2 +1,1 @@
-"""What happens on one device: sharded models, packing, losses, updates, and who holds the
-memory."""
+"""What happens on one device: sharded models, packing, losses, updates and offload."""

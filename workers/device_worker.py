@@ -20,7 +20,6 @@ from config.findings import Finding
 from config.log import log
 from single_controller.base import Dispatch, Execute, Worker, register
 from single_controller.base.worker import Rendezvous
-from workers.runtime.bandwidth import measure_bandwidth
 from workers.runtime.device import GIB, Device, require_device, tune_process
 
 # On a GPU, the probe is large enough to take the transports that real shards take. On a CPU, it is
@@ -41,8 +40,7 @@ class DeviceMemory(NamedTuple):
 
 
 class DeviceSpeed(NamedTuple):
-    """A device's FLOP/s in a matrix product, and the bytes per second that it sends while weights
-    are gathered."""
+    """A device's FLOP/s in a matrix product, and its bytes per second in gathering weights."""
 
     flops: float
     bandwidth: float
@@ -81,14 +79,12 @@ class DeviceWorker(Worker):
 
     @register(Dispatch.ONE_TO_ALL)
     def measure_memory(self) -> DeviceMemory:
-        device = self.device
-        return DeviceMemory(
-            device.capacity, min(device.free_bytes(), device.capacity), device.dtype.itemsize
-        )
+        free = min(self.device.free_bytes(), self.device.capacity)
+        return DeviceMemory(self.device.capacity, free, self.device.dtype.itemsize)
 
     @register(Dispatch.ONE_TO_ALL)
     def measure_speed(self, shard_ranks: int) -> DeviceSpeed:
-        return DeviceSpeed(self.device.flops, measure_bandwidth(self.device, shard_ranks))
+        return DeviceSpeed(self.device.flops, self.device.measure_bandwidth(shard_ranks))
 
     @register(Dispatch.ONE_TO_ALL)
     def status(self) -> tuple[dict[str, float], list[str]]:
@@ -144,9 +140,9 @@ class DeviceWorker(Worker):
             if free < (1 - BUSY_FRACTION) * total:
                 text = (
                     f"Rank {self.rank} has {free:.0f} of {total:.0f} GiB free: another job holds "
-                    "the rest."
+                    "the rest. See nvidia-smi."
                 )
-                findings.append(Finding("devices", "warn", f"{text} See nvidia-smi."))
+                findings.append(Finding("devices", "warn", text))
         return findings
 
     def close(self) -> None:
@@ -167,8 +163,7 @@ def _trial(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     inputs, weight = (
         torch.randn(rows, 256, generator=random).to(device, dtype) for rows in (96, 768)
     )
-    query, key, value = (
-        (inputs.requires_grad_() @ weight.T / 16).view(96, 3, 1, 4, 64).permute(1, 2, 3, 0, 4)
-    )
+    projected = inputs.requires_grad_() @ weight.T / 16
+    query, key, value = projected.view(96, 3, 1, 4, 64).permute(1, 2, 3, 0, 4)
     output = scaled_dot_product_attention(query, key, value, is_causal=True)
     return torch.autograd.grad(output.square().sum(), inputs)[0].to("cpu", torch.float64)

@@ -10,7 +10,7 @@ from benchmarks import gpu_check
 from benchmarks.gpu.learning import RECIPES
 from tests.support.launches import ROOT, config_with
 from tests.support.simulated_cuda import simulated_cuda
-from workers.attention import kernels
+from workers.attention import flash
 from workers.runtime.device import has_native_bf16
 
 ABSENT = ["ray", "vllm", "flash_attn", "optimi", "wandb", "plotly", "math_verify", "tensorboard"]
@@ -73,7 +73,7 @@ def test_its_lines_for_a_gpu_run_and_a_slower_kernel_is_a_failure(tmp_path, monk
         update = checks("compiled", "gradient")["tiny, Tandem eager"]
         assert update["kernel"] == "varlen"
         assert update["planned_gib"] > update["peak_allocated_gib"] > 0
-        monkeypatch.setattr(kernels, "varlen_attn", None)
+        monkeypatch.setattr(flash, "varlen_attn", None)
         with pytest.raises(SystemExit, match="Failed: tiny, gradient; tiny, Tandem eager"):
             checks("compiled", "stock")
     assert "attention fell back to SDPA" in (tmp_path / "out.json").read_text()

@@ -13,8 +13,13 @@ from torch import Tensor
 from config.errors import first_line
 from config.log import log
 from workers.attention.delta_net import DeltaKernel, fla_delta_kernel, torch_delta_kernel
-from workers.attention.flash import flash_attn_3_kernel, flash_attn_4_kernel
-from workers.attention.kernels import Kernel, Scores, flash_attn_kernel, sdpa_kernel, varlen_kernel
+from workers.attention.flash import (
+    flash_attn_3_kernel,
+    flash_attn_4_kernel,
+    flash_attn_kernel,
+    varlen_kernel,
+)
+from workers.attention.kernels import Kernel, Scores, sdpa_kernel
 from workers.batching.packing import Segments
 
 # The largest relative error that a kernel may have in its probe. Rounding to bf16 explains about
@@ -34,8 +39,7 @@ def choose_kernel(
 
 
 def installed_kernels(device: torch.device) -> list[Kernel]:
-    """Return the fused attention kernels that are installed and made for this device, the fastest
-    first."""
+    """Return the fused kernels that are installed and suit this device, the fastest first."""
     if device.type != "cuda":
         return []
     # On another GPU, FlashAttention 3 can end the process where the probe needs it to raise.
@@ -50,8 +54,7 @@ def installed_kernels(device: torch.device) -> list[Kernel]:
 
 
 def _is_installed(distribution: str, module: str) -> bool:
-    """Look for both, since FlashAttention 2 and 4 share one module, and the node's check hides a
-    broken one."""
+    """Look for both: FlashAttention 2 and 4 share a module, and a broken module is hidden."""
     return bool(
         list(importlib.metadata.distributions(name=distribution))
         and importlib.util.find_spec(module)
@@ -93,8 +96,7 @@ def _first_that_matches(
     device: torch.device,
     dtype: torch.dtype,
 ) -> AnyKernel:
-    """Return the first kernel whose outputs and gradients match the reference's in fp32 on the CPU,
-    or else that."""
+    """Return the first kernel that matches the reference in fp32 on the CPU, or the reference."""
     expected = probe(reference, torch.device("cpu"), torch.float32)
     for kernel in kernels:
         try:
@@ -115,34 +117,30 @@ def _attention_results(
     kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: int, has_sinks: bool
 ) -> Results:
     segments = Segments([5, 4], [np.arange(5), np.arange(9)], device)
-    shapes = {
+    shapes: dict[str, tuple[int, ...]] = {
         "queries": (9, 4, head_size),
         "keys": (14, 2, head_size),
         "values": (14, 2, head_size),
     }
 
     def run(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
-        return torch.cat(
-            [
-                kernel(query, key, value, segments, Scores(None, window, sinks))
-                for window in (None, 3)
-            ]
-        )
+        scores = Scores(None, None, sinks), Scores(None, 3, sinks)
+        return torch.cat([kernel(query, key, value, segments, one) for one in scores])
 
-    return _output_and_gradients(
-        run, shapes | ({"sinks": (4,)} if has_sinks else {}), device, dtype
-    )
+    shapes |= {"sinks": (4,)} if has_sinks else {}
+    return _output_and_gradients(run, shapes, device, dtype)
 
 
 def _delta_results(
     kernel: DeltaKernel, device: torch.device, dtype: torch.dtype, key_size: int, value_size: int
 ) -> Results:
-    """Run two segments, one longer than a chunk, and then run them again from the states that they
-    have left."""
-    shapes = {
+    """Run two segments, one longer than a chunk, and again from the states that they left."""
+    shapes: dict[str, tuple[int, ...]] = {
         "queries": (80, 2, key_size),
         "keys": (80, 2, key_size),
         "values": (80, 2, value_size),
+        "decay": (80, 2),
+        "beta": (80, 2),
     }
 
     def run(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
@@ -150,7 +148,7 @@ def _delta_results(
         first, states = kernel(inputs, [70, 10], None)
         return torch.cat([first, kernel(inputs, [10, 70], states)[0]])
 
-    return _output_and_gradients(run, shapes | {"decay": (80, 2), "beta": (80, 2)}, device, dtype)
+    return _output_and_gradients(run, shapes, device, dtype)
 
 
 def _output_and_gradients(
@@ -159,8 +157,7 @@ def _output_and_gradients(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Results:
-    """Run a function forward and backward on fixed random inputs, and return the results by
-    name."""
+    """Run a function forward and backward on fixed random inputs, and name the results."""
     rng = torch.Generator().manual_seed(0)
     inputs = [
         torch.randn(shape, generator=rng).to(device, dtype).requires_grad_()

@@ -56,8 +56,7 @@ def fla_delta_kernel(
 def torch_delta_kernel(
     inputs: Sequence[Tensor], lengths: list[int], states: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Run the delta rule with transformers' reference, on padded batches of segments that are of
-    similar length.
+    """Run the delta rule with transformers' reference, on padded batches of similar lengths.
 
     Padding has no decay and a beta of zero, so it leaves the state as it is.
     """
@@ -68,28 +67,20 @@ def torch_delta_kernel(
     pieces = [tensor.split(lengths) for tensor in inputs]
     initial = None if states is None else states.unbind()
     size_classes = [((length - 1) // CHUNK_TOKENS).bit_length() for length in lengths]
-    outputs: dict[int, Tensor] = {}
-    finals: dict[int, Tensor] = {}
+    results: dict[int, tuple[Tensor, Tensor]] = {}
     for size_class in set(size_classes):
         batch = [number for number, own in enumerate(size_classes) if own == size_class]
+        padded = [pad_sequence([parts[n] for n in batch], batch_first=True) for parts in pieces]
         output, final = reference(
-            *(
-                pad_sequence([parts[number] for number in batch], batch_first=True)
-                for parts in pieces
-            ),
+            *padded,
             initial_state=initial and torch.stack([initial[number] for number in batch]),
             output_final_state=True,
             use_qk_l2norm_in_kernel=True,
         )
-        outputs |= {
-            number: row[: lengths[number]]
-            for number, row in zip(batch, output.unbind(), strict=True)
-        }
-        finals |= zip(batch, final.unbind(), strict=True)
-    numbers = range(len(lengths))
-    return torch.cat([outputs[number] for number in numbers]), torch.stack(
-        [finals[number] for number in numbers]
-    )
+        for number, row, state in zip(batch, output.unbind(), final.unbind(), strict=True):
+            results[number] = row[: lengths[number]], state
+    rows, finals = zip(*(results[number] for number in sorted(results)), strict=True)
+    return torch.cat(rows), torch.stack(finals)
 
 
 def delta_nets(network: nn.Module) -> list[Any]:
@@ -116,8 +107,7 @@ def accept_packed_sequences(network: nn.Module) -> None:
 
 
 class _Switch:
-    """One of transformers' functions, together with the one that replaces it on a packed
-    sequence."""
+    """One of transformers' functions, with the one that replaces it on a packed sequence."""
 
     def __init__(self, stock: Callable[..., Any], packed: Callable[..., Any]) -> None:
         self.__wrapped__, self._packed = stock, packed
@@ -134,8 +124,7 @@ def _packed_convolution(
     segments: Segments,
     **_: Any,
 ) -> Tensor:
-    """Convolve [1, channels, tokens] causally, each segment with the end of its own context before
-    it."""
+    """Convolve [1, channels, tokens] causally, each segment after the end of its own context."""
     inputs, outputs = _convolution_indices(segments, weight.shape[-1] - 1)
     weight, bias = local_heads(weight, segments), local_heads(bias, segments)
 
@@ -149,8 +138,10 @@ def _packed_convolution(
 
 @functools.lru_cache(maxsize=1)  # Every layer asks for the same.
 def _convolution_indices(segments: Segments, tail: int) -> tuple[Tensor, Tensor]:
-    """Return the convolution's input, as indices into the sequence behind one zero, and which
-    outputs are wanted."""
+    """Return the indices of the convolution's inputs, and those of its wanted outputs.
+
+    The inputs are taken from the sequence with one zero before it.
+    """
     lengths = segments.query_lengths
     inputs = [
         np.pad(keys + 1, (tail, 0))[-tail - size :]
@@ -161,8 +152,7 @@ def _convolution_indices(segments: Segments, tail: int) -> tuple[Tensor, Tensor]
 
 
 class _Level(NamedTuple):
-    """Spans of the sequence that can run at once, since they are equally deep in the prefix
-    tree."""
+    """Spans of the sequence that can run at once, as they are equally deep in the prefix tree."""
 
     lengths: list[int]
     tokens: Tensor
@@ -173,8 +163,7 @@ class _Level(NamedTuple):
 def _packed_delta_rule(
     *heads: Tensor, g: Tensor, beta: Tensor, segments: Segments, delta_kernel: DeltaKernel, **_: Any
 ) -> tuple[Tensor, None]:
-    """Run the delta rule on tensors of [1, tokens, heads, ...]: on one level of the prefix tree
-    after the other."""
+    """Run the delta rule on tensors of [1, tokens, heads, ...], a level of the tree at a time."""
     levels, order = _levels(segments)
 
     def run(*inputs: Tensor) -> Tensor:
@@ -182,9 +171,8 @@ def _packed_delta_rule(
         states: Any = None
         for level in levels:
             initial = None if level.parents is None else states.index_select(0, level.parents)
-            output, states = delta_kernel(
-                [part.index_select(0, level.tokens) for part in inputs], level.lengths, initial
-            )
+            parts = [part.index_select(0, level.tokens) for part in inputs]
+            output, states = delta_kernel(parts, level.lengths, initial)
             outputs.append(output)
         return torch.cat(outputs).index_select(0, order)
 
@@ -193,17 +181,14 @@ def _packed_delta_rule(
 
 @functools.lru_cache(maxsize=1)
 def _levels(segments: Segments) -> tuple[list[_Level], Tensor]:
-    """Return the levels, and the indices that put their concatenated tokens back into the
-    sequence's order."""
-    pairs = list(zip(segments.keys, segments.query_lengths, strict=True))
+    """Return the levels, and the indices that put their tokens back into the sequence's order."""
     follows = {
         int(keys[-length]): int(keys[-length - 1]) if len(keys) > length else -1
-        for keys, length in pairs
+        for keys, length in zip(segments.keys, segments.query_lengths, strict=True)
     }
     # A kernel gives only final states, so a segment is cut wherever another one branches off.
-    cuts = sorted(
-        {*follows, *(index + 1 for index in follows.values()), sum(segments.query_lengths)}
-    )
+    forks = {index + 1 for index in follows.values()}
+    cuts = sorted({*follows, *forks, sum(segments.query_lengths)})
     spans: list[list[range]] = []
     parents: list[list[int]] = []
     place_by_last_token = {-1: (-1, 0)}

@@ -5,6 +5,7 @@ results are merged by their log-sum-exps. So no key is copied for each response,
 built.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ def _by_head(*tensors: Tensor) -> list[Tensor]:
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, is_causal: bool = True
 ) -> list[Tensor]:
     """Return the output and the log-sum-exp of the scores."""
     results = aten._scaled_dot_product_flash_attention_for_cpu(
@@ -37,19 +38,25 @@ def _attend(
     return [result[0].transpose(0, 1) for result in results]
 
 
+def _on_each_segment(
+    function: Callable[..., list[Tensor]], tensors: Sequence[Tensor], segments: Segments
+) -> list[Tensor]:
+    """Call the function on each segment's part of the tensors, and concatenate each result."""
+    parts = zip(*(tensor.split(segments.query_lengths) for tensor in tensors), strict=True)
+    results = [function(*part) for part in parts]
+    return [torch.cat(result) for result in zip(*results, strict=True)]
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None
     ) -> Tensor:
-        own = zip(
-            *(tensor.split(segments.query_lengths) for tensor in (query, key, value)), strict=True
-        )
-        output, log_sum_exp = map(
-            torch.cat, zip(*(_attend(q, k, v, True, scale) for q, k, v in own), strict=True)
+        output, log_sum_exp = _on_each_segment(
+            lambda q, k, v: _attend(q, k, v, scale), (query, key, value), segments
         )
         for rows, context in segments.shared_contexts:
-            more, its_log_sum_exp = _attend(query[rows], key[context], value[context], False, scale)
+            more, its_log_sum_exp = _attend(query[rows], key[context], value[context], scale, False)
             output[rows].lerp_(more, (its_log_sum_exp - log_sum_exp[rows]).sigmoid_()[..., None])
             log_sum_exp[rows] = log_sum_exp[rows].logaddexp(its_log_sum_exp)
         ctx.save_for_backward(query, key, value, output, log_sum_exp)
@@ -58,8 +65,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        """Given the merged output and log-sum-exp, the kernel's backward pass gives each part's
-        exact gradient."""
+        """Run the kernel's backward pass on each part, which the merged results make exact."""
         query, key, value, output, log_sum_exp = ctx.saved_tensors
         # The kernel gives whole key heads to its threads, and would leave some idle with so few.
         key_heads = key.shape[1]
@@ -68,33 +74,19 @@ class _Attention(torch.autograd.Function):
         )
         tensors = grads[0].contiguous(), query, key, value, output, log_sum_exp
 
-        def gradients(*parts: Tensor, is_causal: bool) -> list[Tensor]:
+        def gradients(*parts: Tensor, is_causal: bool = True) -> list[Tensor]:
             backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
             return [
                 grad[0].transpose(0, 1)
                 for grad in backward(*_by_head(*parts), 0, is_causal, scale=ctx.scale)
             ]
 
-        own = zip(*(tensor.split(ctx.segments.query_lengths) for tensor in tensors), strict=True)
-        totals = list(
-            map(torch.cat, zip(*(gradients(*parts, is_causal=True) for parts in own), strict=True))
-        )
+        grad_query, grad_key, grad_value = _on_each_segment(gradients, tensors, ctx.segments)
         for rows, context in ctx.segments.shared_contexts:
-            parts = (
-                tensors[0][rows],
-                query[rows],
-                key[context],
-                value[context],
-                output[rows],
-                log_sum_exp[rows],
-            )
-            grad_query, *grads_of_context = gradients(*parts, is_causal=False)
-            totals[0][rows] += grad_query
-            for total, grad in zip(totals[1:], grads_of_context, strict=True):
-                total.index_add_(0, context, grad)
-        return (
-            totals[0],
-            *(total.unflatten(1, (key_heads, -1)).sum(2) for total in totals[1:]),
-            None,
-            None,
-        )
+            inputs = tensors[0][rows], query[rows], key[context], value[context]
+            more = gradients(*inputs, output[rows], log_sum_exp[rows], is_causal=False)
+            grad_query[rows] += more[0]
+            grad_key.index_add_(0, context, more[1])
+            grad_value.index_add_(0, context, more[2])
+        by_key_head = [grad.unflatten(1, (key_heads, -1)).sum(2) for grad in (grad_key, grad_value)]
+        return grad_query, *by_key_head, None, None

@@ -1,5 +1,4 @@
-"""Attention on one short segment as plain matrix products, several times faster on a CPU than SDPA
-in bf16."""
+"""Attention on one short segment as plain matrix products, which in bf16 beat SDPA on a CPU."""
 
 from typing import Any
 
@@ -41,8 +40,7 @@ def _product_in_fp32(left: Tensor, right: Tensor) -> Tensor:
 
 
 class _Attention(torch.autograd.Function):
-    """Softmax attention on [heads, tokens, head size], with scores in fp32 and everything else in
-    bf16."""
+    """Softmax attention on [heads, tokens, head size], in bf16 but for its fp32 scores."""
 
     @staticmethod
     def forward(
@@ -60,14 +58,8 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, weights = ctx.saved_tensors
         grad_output = grads[0].contiguous()
-        grad_scores = torch._softmax_backward_data(
-            torch.bmm(grad_output, value.mT), weights, -1, weights.dtype
-        )
-        grad_query, grad_key = torch.bmm(grad_scores, key), torch.bmm(grad_scores.mT, query)
-        return (
-            grad_query.mul_(ctx.scale),
-            grad_key.mul_(ctx.scale),
-            torch.bmm(weights.mT, grad_output),
-            None,
-            None,
-        )
+        grad_weights = torch.bmm(grad_output, value.mT)
+        grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+        grad_query = torch.bmm(grad_scores, key).mul_(ctx.scale)
+        grad_key = torch.bmm(grad_scores.mT, query).mul_(ctx.scale)
+        return grad_query, grad_key, torch.bmm(weights.mT, grad_output), None, None

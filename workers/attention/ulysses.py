@@ -17,11 +17,11 @@ from torch.nn.functional import pad
 
 from rollout.transfer import to_device
 from workers.batching.packing import PackedSequence, Segments
+from workers.runtime.all_to_all import AllToAll
 
 
 def local_slice(packed: PackedSequence, group: Any) -> PackedSequence:
-    """Return this rank's slice of a packed sequence, which is first padded to a multiple of the
-    group's size.
+    """Return this rank's slice of a packed sequence, after padding it to equal slices.
 
     A trained token belongs to the rank that holds the position that predicts it.
     """
@@ -36,7 +36,8 @@ def local_slice(packed: PackedSequence, group: Any) -> PackedSequence:
     local_targets = to_device(is_local.nonzero()[0], packed.targets.device)
     segments = copy.copy(packed.segments)
     segments.group = group
-    choices = packed.routed_experts
+    if (choices := packed.routed_experts) is not None:
+        choices = local_part(choices.movedim(0, -1)).movedim(-1, 0)
     return replace(
         packed,
         input_ids=local_part(packed.input_ids),
@@ -49,9 +50,7 @@ def local_slice(packed: PackedSequence, group: Any) -> PackedSequence:
             for image_input in packed.image_inputs
             if image_input.places[0] < start + size and image_input.places[-1] >= start
         ],
-        routed_experts=None
-        if choices is None
-        else local_part(choices.movedim(0, -1)).movedim(-1, 0),
+        routed_experts=choices,
         kept_sets=packed.kept_sets and packed.kept_sets.take(is_local),
         local_targets=local_targets,
         total_targets=len(is_local),
@@ -59,13 +58,11 @@ def local_slice(packed: PackedSequence, group: Any) -> PackedSequence:
 
 
 def gather_targets(local: Tensor, packed: PackedSequence) -> Tensor:
-    """Turn a value for each of this rank's targets into one for each target of the full sequence,
-    on all ranks."""
+    """Turn a value for each of this rank's targets into one for each target, on all ranks."""
     if packed.local_targets is None:
         return local
-    scattered = local.new_zeros(packed.total_targets, *local.shape[1:]).index_copy(
-        0, packed.local_targets, local
-    )
+    scattered = local.new_zeros(packed.total_targets, *local.shape[1:])
+    scattered = scattered.index_copy(0, packed.local_targets, local)
     # Autograd need not see the sum: every rank computes the same loss, and backpropagates only into
     # its own summand.
     dist.all_reduce(scattered.detach(), group=packed.segments.group)
@@ -85,21 +82,6 @@ def gather_positions(local: Tensor, packed: PackedSequence) -> Tensor:
     return torch.cat(parts).view(local.dtype)
 
 
-def ulysses_attention(
-    attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, segments: Segments
-) -> Tensor:
-    """Run `attend` on the full sequence for this rank's heads, and return all heads for this rank's
-    tokens.
-
-    Tensors are [local tokens, heads, head size].
-    """
-    ranks = dist.get_world_size(segments.group)
-    # Key and value heads are repeated until they divide evenly among the ranks.
-    if (copies := ranks // math.gcd(ranks, key.shape[1])) > 1:
-        key, value = key.repeat_interleave(copies, dim=1), value.repeat_interleave(copies, dim=1)
-    return on_full_sequence(attend, segments, query, key, value)
-
-
 def on_full_sequence(
     function: Callable[..., Tensor], segments: Segments, *inputs: Tensor
 ) -> Tensor:
@@ -114,36 +96,16 @@ def on_full_sequence(
 
     def full_sequence(local: Tensor) -> Tensor:
         by_rank = local.unflatten(1, (ranks, -1)).transpose(0, 1)
-        return _AllToAll.apply(by_rank, group).flatten(0, 1)[:length]
+        return AllToAll.apply(by_rank, None, None, group).flatten(0, 1)[:length]
 
     output = function(*map(full_sequence, inputs))
     output = pad(output, (0, 0) * (output.ndim - 1) + (0, tokens * ranks - length))
-    return (
-        _AllToAll.apply(output.unflatten(0, (ranks, tokens)), group).transpose(0, 1).flatten(1, 2)
-    )
+    by_rank = output.unflatten(0, (ranks, tokens))
+    return AllToAll.apply(by_rank, None, None, group).transpose(0, 1).flatten(1, 2)
 
 
 def local_heads(per_head: Tensor | None, segments: Segments) -> Any:
-    """Return the part of a weight that belongs to the heads which `on_full_sequence` gives this
-    rank."""
+    """Return the part of a weight for the heads that `on_full_sequence` gives this rank."""
     if per_head is None or segments.group is None:
         return per_head
     return per_head.chunk(dist.get_world_size(segments.group))[dist.get_rank(segments.group)]
-
-
-class _AllToAll(torch.autograd.Function):
-    """An all-to-all that sends part i to rank i.
-
-    It is its own inverse, so the backward pass repeats it.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, parts: Tensor, group: Any) -> Tensor:
-        ctx.group, parts = group, parts.contiguous()
-        received = torch.empty_like(parts)
-        dist.all_to_all_single(received, parts, group=group)
-        return received
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return _AllToAll.apply(grads[0], ctx.group), None

@@ -1,5 +1,4 @@
-"""Take the kept sets of a micro-batch's trained tokens, and turn them into bitmaps on the
-device."""
+"""Take the kept sets of a micro-batch's trained tokens, and make bitmaps of them on the device."""
 
 import math
 
@@ -52,8 +51,7 @@ def bitmaps_of(sets: KeptSets, vocab_size: int, device: torch.device) -> Tensor:
 
 
 def _listed_ids(sets: KeptSets, tokens: Array, vocab_size: int) -> tuple[Array, Array]:
-    """Return the ids in the sets of these tokens, and before them the token that each belongs
-    to."""
+    """Return, for each id in the sets of these tokens, its token and the id itself."""
     starts, sizes = sets.spans[tokens].T
     offsets = np.cumsum(sizes) - sizes
     ids = sets.words[np.repeat(starts - offsets, sizes) + np.arange(sizes.sum())]

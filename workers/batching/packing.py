@@ -49,13 +49,10 @@ class Segments:
 
     @functools.cached_property
     def shared_contexts(self) -> list[tuple[slice, Tensor]]:
-        """For each run of segments that follow one context, their tokens and the indices of that
-        context."""
+        """The tokens of each run of segments that follow one context, and that context's keys."""
         found, end = [], 0
-        segments = zip(self.query_lengths, self.keys, strict=True)
-        for context, run in itertools.groupby(
-            segments, lambda segment: segment[1][: -segment[0]].tolist()
-        ):
+        pairs = zip(self.query_lengths, self.keys, strict=True)
+        for context, run in itertools.groupby(pairs, lambda pair: pair[1][: -pair[0]].tolist()):
             start, end = end, end + sum(length for length, _ in run)
             if context:
                 found.append((slice(start, end), torch.tensor(context, device=self.device)))
@@ -64,8 +61,7 @@ class Segments:
 
 @dataclass(frozen=True)
 class PackedSequence:
-    """A micro-batch as one packed sequence, with the indices that map the model's outputs back to
-    its rows."""
+    """A micro-batch as one sequence, with the indices that map its outputs back to the rows."""
 
     input_ids: Tensor
     position_ids: Tensor
@@ -92,13 +88,11 @@ class PackedSequence:
     """Under sequence parallelism, the number of targets in the full sequence."""
 
     def unpack(self, per_target: Tensor) -> Tensor:
-        """Turn one value per trained token into one per response token, with zero for the untrained
-        tokens."""
+        """Turn a value per trained token into one per response token, with zero if untrained."""
         return per_target.new_zeros(self.response_tokens).index_copy(0, self.trained, per_target)
 
     def at_predictors(self, per_position: Tensor) -> Tensor:
-        """Select, from a tensor with a row for each position of the sequence, the rows that predict
-        trained tokens."""
+        """Select the rows that predict trained tokens, from a tensor with one for each position."""
         return per_position.index_select(0, to_device(self.predictors, per_position.device))
 
 

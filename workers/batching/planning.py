@@ -34,8 +34,7 @@ class TokenBudget:
 
 @dataclass
 class RowSet:
-    """Rows that are computed together: one response, a prompt with some of its responses, or a
-    micro-batch."""
+    """Rows that are computed together: a response, a prompt with responses, or a micro-batch."""
 
     rows: list[int] = field(default_factory=list)
     size: float = 0
@@ -72,31 +71,21 @@ def plan_micro_batches(batch: Batch, ranks: int, budget: TokenBudget) -> Plan:
     groups = _groups(batch, budget)
     cost_per_rank = sum(row.cost for _, rows in groups for row in rows) / ranks * (1 + 1e-9)
     # Smaller bundles spread more evenly, but repeat their prompt more often.
-    limits = (
-        [math.inf]
-        if ranks == 1
-        else [math.inf, cost_per_rank, cost_per_rank / 2, cost_per_rank / 4]
-    )
+    limits = [cost_per_rank / parts for parts in (1, 2, 4)] if ranks > 1 else []
     candidates = [
-        _assign_to_ranks(_bundle(groups, budget, limit), ranks, budget) for limit in limits
+        _assign_to_ranks(_bundle(groups, budget, limit), ranks, budget)
+        for limit in (math.inf, *limits)
     ]
-    best = min(
-        candidates,
-        key=lambda micro_batches: sum(slowest.cost for slowest in micro_batches[::ranks]),
-    )
-    return [
-        [sorted(micro_batch.rows) for micro_batch in best[rank::ranks]] for rank in range(ranks)
-    ]
+    best = min(candidates, key=lambda plan: sum(slowest.cost for slowest in plan[::ranks]))
+    return [[sorted(step.rows) for step in best[rank::ranks]] for rank in range(ranks)]
 
 
 def largest_group(batch: Batch) -> float:
     """Return the smallest token budget at which no prompt has to be repeated."""
     _, first_rows, group = np.unique(batch.groups, return_index=True, return_inverse=True)
     prompt_lengths, response_lengths = _shared_and_own_lengths(batch)
-    sizes = (
-        np.bincount(group, _response_sizes(batch, response_lengths)) + prompt_lengths[first_rows]
-    )
-    return float(sizes.max(initial=0))
+    responses = np.bincount(group, _response_sizes(batch, response_lengths))
+    return float((responses + prompt_lengths[first_rows]).max(initial=0))
 
 
 def _shared_and_own_lengths(batch: Batch) -> tuple[Array, Array]:
@@ -109,12 +98,10 @@ def _shared_and_own_lengths(batch: Batch) -> tuple[Array, Array]:
     if batch.has_branches:
         branches, token_ids = batch.branches(), batch.split(batch.token_ids)
         for rows in (np.flatnonzero(batch.groups == group_id) for group_id in batch.prompts):
-            if len(rows) and not any(
-                branch.sees_prompt for row in rows for branch in branches[row]
-            ):
-                shared[rows] = shared_length(
-                    [token_ids[row][: branches[row][0].end - 1] for row in rows]
-                )
+            sees_prompt = any(branch.sees_prompt for row in rows for branch in branches[row])
+            if len(rows) and not sees_prompt:
+                requests = [token_ids[row][: branches[row][0].end - 1] for row in rows]
+                shared[rows] = shared_length(requests)
                 own[rows] -= shared[rows]
     return shared, own
 
@@ -130,16 +117,13 @@ def _groups(batch: Batch, budget: TokenBudget) -> list[tuple[RowSet, list[RowSet
     """Return each prompt with its responses, from the longest response to the shortest."""
     prompt_lengths, response_lengths = _shared_and_own_lengths(batch)
     sizes = _response_sizes(batch, response_lengths)
-    costs = (
-        sizes + response_lengths * (prompt_lengths + response_lengths / 2) / budget.attention_span
-    )
+    attended_keys = response_lengths * (prompt_lengths + response_lengths / 2)
+    costs = sizes + attended_keys / budget.attention_span
     groups: dict[int, tuple[RowSet, list[RowSet]]] = {}
     for row in np.argsort(-response_lengths, kind="stable").tolist():
         group_id, length = int(batch.groups[row]), int(prompt_lengths[row])
         prompt_cost = length + length**2 / 2 / budget.attention_span
-        prompt = RowSet(
-            [], length, prompt_cost, has_images=bool(batch.prompts[group_id].image_inputs)
-        )
+        prompt = RowSet([], length, prompt_cost, bool(batch.prompts[group_id].image_inputs))
         _, responses = groups.setdefault(group_id, (prompt, []))
         responses.append(RowSet([row], float(sizes[row]), float(costs[row])))
     return list(groups.values())
@@ -148,15 +132,13 @@ def _groups(batch: Batch, budget: TokenBudget) -> list[tuple[RowSet, list[RowSet
 def _bundle(
     groups: list[tuple[RowSet, list[RowSet]]], budget: TokenBudget, response_cost_limit: float
 ) -> list[RowSet]:
-    """Split each group into bundles that share one copy of the prompt, and return them with the
-    costliest first."""
+    """Split each group into bundles that share one copy of the prompt, the costliest first."""
     bundles = []
     for prompt, responses in groups:
         group_bundles: list[RowSet] = []
+        cost_limit = math.inf if prompt.has_images else response_cost_limit
         for response in responses:
-            max_cost = (
-                math.inf if prompt.has_images else prompt.cost + response_cost_limit - response.cost
-            )
+            max_cost = prompt.cost + cost_limit - response.cost
             for bundle in group_bundles:
                 if bundle.cost <= max_cost and bundle.can_take(response, budget):
                     break

@@ -1,7 +1,7 @@
-"""Lay out the rows of a micro-batch so that a prefix which several contexts share is computed
-once."""
+"""Lay out the rows of a micro-batch so that a prefix of several contexts is computed once."""
 
 import bisect
+import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -46,8 +46,7 @@ class Segment(NamedTuple):
 
 
 class PrefixTree:
-    """The segments of a packed sequence, with the position whose output predicts each token of each
-    row."""
+    """The segments of a packed sequence, and the position that predicts each token of a row."""
 
     def __init__(self, batch: Batch) -> None:
         self.segments: list[Segment] = []
@@ -65,29 +64,17 @@ class PrefixTree:
         for group_id, token_ids, own_branches, images in rows:
             prompt = batch.prompts[group_id]
             if group_id not in prompts and any(branch.sees_prompt for branch in own_branches):
-                inside = [
-                    image
-                    for image in prompt.image_inputs
-                    if image.places[-1] < len(prompt.token_ids)
-                ]
+                length = len(prompt.token_ids)
+                inside = [image for image in prompt.image_inputs if image.places[-1] < length]
                 prompts[group_id] = _Path(prompt.token_ids, inside)
             for branch in own_branches:
-                branches.append(
-                    (
-                        branch,
-                        _Path(
-                            *_inputs_of(branch, prompt, token_ids, images), len(own_branches) > 1
-                        ),
-                    )
-                )
-        previous = _Path(NOTHING, [])
+                inputs = _inputs_of(branch, prompt, token_ids, images)
+                branches.append((branch, _Path(*inputs, is_one_of_several=len(own_branches) > 1)))
+        paths = [*prompts.values(), *(path for _, path in branches)]
+        paths.sort(key=lambda path: path.keys.tobytes())
         # In sorted order, no earlier path shares more with a path than the one just before it does.
-        for path in sorted(
-            [*prompts.values(), *(path for _, path in branches)],
-            key=lambda path: path.keys.tobytes(),
-        ):
+        for previous, path in itertools.pairwise([_Path(NOTHING, []), *paths]):
             self._add(path, previous)
-            previous = path
         self.prompt_indices = {group_id: path.indices for group_id, path in prompts.items()}
         self.branch_count = len(branches)
         self.predictors = np.concatenate([_predictors(branch, path) for branch, path in branches])
@@ -108,9 +95,7 @@ class PrefixTree:
         if shared - ends[-1] < FEWEST_SHARED_TOKENS and not path.is_one_of_several:
             shared = ends[-1]
         own = path.token_ids[shared:]
-        path.indices = np.concatenate(
-            [previous.indices[:shared], np.arange(self.length, self.length + len(own))]
-        )
+        path.indices = np.append(previous.indices[:shared], self.length + np.arange(len(own)))
         path.segment_ends = sorted({*ends, shared, len(path.token_ids)})
         self.length += len(own)
         if len(own):
@@ -125,10 +110,8 @@ def _inputs_of(
     indices = branch.indices[:-1]
     seen = [image for image in images if image.places[0] in indices]
     own = [image.at(len(start) + np.searchsorted(indices, image.places)) for image in seen]
-    return np.concatenate([start, row[indices]]), [
-        *(prompt.image_inputs if branch.sees_prompt else ()),
-        *own,
-    ]
+    in_prompt = prompt.image_inputs if branch.sees_prompt else ()
+    return np.concatenate([start, row[indices]]), [*in_prompt, *own]
 
 
 def _predictors(branch: Branch, path: _Path) -> Array:
@@ -136,6 +119,5 @@ def _predictors(branch: Branch, path: _Path) -> Array:
 
     A context's first is never trained, and gets 0.
     """
-    return np.concatenate([[0], path.indices])[
-        len(path.indices) + 1 - (branch.end - branch.start) :
-    ]
+    inherited = len(path.indices) + 1 - (branch.end - branch.start)
+    return np.concatenate([[0], path.indices])[inherited:]

@@ -1,5 +1,4 @@
-"""Move the choices of experts between the rows of a micro-batch and the positions of its packed
-sequence."""
+"""Move the choices of experts between a micro-batch's rows and its packed sequence."""
 
 import numpy as np
 
@@ -8,16 +7,16 @@ from workers.batching.prefix_tree import PrefixTree
 
 
 def choices_by_position(batch: Batch, tree: PrefixTree) -> Array | None:
-    """Return the rows' choices as [positions, blocks, choices], with zeros where none is known, or
-    None if none is.
+    """Return the rows' choices as [positions, blocks, choices], or None if no row has any.
+
+    A position without any has zeros.
 
     A position that several rows share is computed once, so it takes the choices of the last of
     them.
     """
-    if batch.routed_experts is None or not (
-        first := next(filter(None, batch.routed_experts), None)
-    ):
+    if batch.routed_experts is None or not any(batch.routed_experts):
         return None
+    first = next(filter(None, batch.routed_experts))
     choices = np.zeros((tree.length, *first.response.shape[1:]), first.response.dtype)
     for group_id, predictors, row in zip(
         batch.groups, batch.split(tree.predictors), batch.routed_experts, strict=True
@@ -31,8 +30,7 @@ def choices_by_position(batch: Batch, tree: PrefixTree) -> Array | None:
 
 
 def with_choices(batch: Batch, by_position: Array) -> Batch:
-    """Return the micro-batch with the choices that a forward pass has made at the positions of its
-    packed sequence."""
+    """Return the micro-batch with the choices that a forward pass made at its positions."""
     if not len(batch):
         return batch
     tree = PrefixTree(batch)

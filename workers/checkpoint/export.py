@@ -19,9 +19,8 @@ def write_model(
 ) -> None:
     """Write a model's folder atomically: `target` appears only once it is complete.
 
-    A failed write raises OSError.
-
-    `describe` adds everything but the weights to the folder that it is given.
+    `describe` adds everything but the weights to the folder that it is given. A failed write
+    raises OSError.
     """
     partial = temporary_path(target)
     shutil.rmtree(partial, ignore_errors=True)

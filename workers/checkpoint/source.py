@@ -1,5 +1,4 @@
-"""Make an export look like the model that training started from, so that whatever loaded that one
-loads it."""
+"""Make an export look like the starting model, so that whatever loaded that one loads it."""
 
 import itertools
 import json
@@ -33,8 +32,7 @@ Weights = Iterable[tuple[str, Tensor]]
 def write_description(
     model: PolicyModelConfig, tokenizer: Tokenizer, dtype: torch.dtype, target: Path
 ) -> None:
-    """Copy all but the weights from the tokenizer's folder, and change only what the run has
-    changed.
+    """Copy all but the weights from the tokenizer's folder, with only the run's changes.
 
     transformers would rewrite these files in a form that its earlier versions misread.
     """
@@ -63,37 +61,30 @@ def _write_config(model: PolicyModelConfig, source: Path, dtype: torch.dtype, ta
     trained.dtype = dtype
     # An override may use a newer name for something that the file holds under an older one, which
     # would win.
-    if any(
-        getattr(written, name, None) != getattr(trained, name) for name in model.override_config
-    ):
+    names = model.override_config
+    if any(getattr(written, name, None) != getattr(trained, name) for name in names):
         trained.save_pretrained(target)
 
 
 def _overridden(config: dict[str, Any], overrides: dict[str, Any], dtype: str) -> dict[str, Any]:
     """Return the content of a config.json with the overrides, the new dtype and no quantization."""
-    changed = (
-        config | overrides | {name: dtype for name in ("torch_dtype", "dtype") if config.get(name)}
-    )
+    dtypes = {name: dtype for name in ("torch_dtype", "dtype") if config.get(name)}
+    changed = config | overrides | dtypes
     changed.pop("quantization_config", None)
-    parts = [
-        name
+    return changed | {
+        name: _overridden(config.get(name) or {}, overrides.get(name, {}), dtype)
         for name, part in changed.items()
         if name.endswith("_config") and isinstance(part, dict)
-    ]
-    return changed | {
-        name: _overridden(config.get(name) or {}, overrides.get(name, {}), dtype) for name in parts
     }
 
 
 def _update(file: Path, **values: Any) -> None:
-    file.write_text(
-        json.dumps((json.loads(file.read_bytes()) if file.is_file() else {}) | values, indent=2)
-    )
+    stored = json.loads(file.read_bytes()) if file.is_file() else {}
+    file.write_text(json.dumps(stored | values, indent=2))
 
 
 def in_layout_of(source: Path, meta_model: Any, weights: Weights) -> Iterator[tuple[str, Tensor]]:
-    """Yield a live model's weights as the files in `source` name and arrange them, and then those
-    files' other tensors.
+    """Yield live weights as the files in `source` name and arrange them, then their others.
 
     The others are those that training never held, such as the layers for multi-token prediction.
     """
@@ -113,11 +104,8 @@ def in_layout_of(source: Path, meta_model: Any, weights: Weights) -> Iterator[tu
             for key, tensor in stored.items():
                 # transformers transposes some experts when it loads them, but does not transpose
                 # them back.
-                is_transposed = key in files.names and files.shape(key) not in (
-                    None,
-                    list(tensor.shape),
-                )
-                yield key, tensor.mT if is_transposed else tensor
+                shape = files.shape(key) if key in files.names else None
+                yield key, tensor if shape in (None, list(tensor.shape)) else tensor.mT
         for key in remaining:
             tensor = files.lazy(key)[...]
             yield key, tensor.to(meta_model.dtype) if files.is_quantized(key) else tensor
@@ -126,8 +114,7 @@ def in_layout_of(source: Path, meta_model: Any, weights: Weights) -> Iterator[tu
 def _source_names(
     keys: Iterable[str], meta_model: Any
 ) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-    """Return the keys in the files that each live tensor is a copy of, and those that it is put
-    together from.
+    """Return the files' keys that each live tensor is a copy of, and those that it is made from.
 
     The meta model also learns which of transformers' conversions these files need, so that it
     reverts only those.

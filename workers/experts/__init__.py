@@ -1,2 +1,1 @@
-"""Mixtures of experts: grouped products, expert parallelism, adapters on experts, and routing
-replay."""
+"""Mixtures of experts: grouped products, expert parallelism, adapters and routing replay."""

@@ -21,8 +21,7 @@ def run_experts(
     top_k_weights: Tensor,
     choices: int | None = None,
 ) -> Tensor:
-    """Return, for each token, the weighted sum of the outputs of those of its experts that this
-    rank holds.
+    """Return each token's weighted sum of the outputs of its experts that this rank holds.
 
     `top_k_index` counts from this rank's first expert. If some lie on other ranks, `choices` says
     how many do not.
@@ -82,8 +81,10 @@ class _CopyRows(torch.autograd.Function):
 
 
 class _SumRows(torch.autograd.Function):
-    """Unlike `index_add`, this saves no tensor, so gradient checkpointing need not repeat it or the
-    exchange before."""
+    """A sum that, unlike `index_add`, saves no tensor.
+
+    So gradient checkpointing need not repeat it, or the exchange before it.
+    """
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, index: Tensor, count: int) -> Tensor:

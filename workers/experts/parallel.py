@@ -1,5 +1,4 @@
-"""Expert parallelism: each rank of a group holds some of a layer's experts, and the tokens travel
-to them.
+"""Expert parallelism: each rank of a group holds some experts, and the tokens travel to them.
 
 A token goes to a rank once, however many of that rank's experts it has chosen, and one sum comes
 back.
@@ -17,6 +16,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.functional import pad
 
 from workers.experts.grouped import copy_rows, run_experts, sum_rows
+from workers.runtime.all_to_all import AllToAll
 
 
 class Traffic(NamedTuple):
@@ -30,8 +30,7 @@ class Traffic(NamedTuple):
 
 
 def shard_experts(experts: Any, mesh: DeviceMesh, options: dict[str, Any]) -> None:
-    """Keep this rank's experts of a layer, and shard those with FSDP among the ranks that hold the
-    same ones."""
+    """Keep this rank's experts of a layer, and shard them among the ranks that hold the same."""
     group_mesh, shards = mesh["expert"], mesh["shard"].size()
     for module in experts.modules():
         for name, parameter in module.named_parameters(recurse=False):
@@ -40,8 +39,7 @@ def shard_experts(experts: Any, mesh: DeviceMesh, options: dict[str, Any]) -> No
             module.register_parameter(name, nn.Parameter(split, parameter.requires_grad))
 
     def placement(parameter: Any) -> Shard:
-        """With fewer experts than shards, some ranks would hold nothing, so each expert's rows are
-        split instead."""
+        """Split each expert's rows where splitting the experts would leave ranks with nothing."""
         experts_here, rows = parameter.to_local().shape[:2]
         return Shard(1 if experts_here % shards and not rows % shards else 0)
 
@@ -54,22 +52,19 @@ def shard_experts(experts: Any, mesh: DeviceMesh, options: dict[str, Any]) -> No
 def run_on_their_ranks(
     experts: Any, group: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    """Do what the experts' own forward pass does, when each rank of the group holds a part of
-    them."""
+    """Do what the experts' own forward pass does, when each rank holds a part of them."""
     ranks, tokens = dist.get_world_size(group), len(hidden_states)
     held = len(experts.down_proj) // ranks
     owners = (top_k_index // held).T
-    choices_by_rank = owners.new_zeros(ranks, tokens).scatter_add_(
-        0, owners, torch.ones_like(owners)
-    )
+    choices_by_rank = owners.new_zeros(ranks, tokens)
+    choices_by_rank.scatter_add_(0, owners, torch.ones_like(owners))
     sent, received, choices = agree_on_traffic(choices_by_rank, group)
-    travelling = (choices_by_rank == 0).flatten().to(torch.uint8).argsort(stable=True)[
-        : sum(sent)
-    ] % tokens
+    stays_away = (choices_by_rank == 0).flatten().to(torch.uint8)
+    travelling = stays_away.argsort(stable=True)[: sum(sent)] % tokens
     # Indices travel beside the weights, which saves a collective. fp32 holds them exactly.
     routes = torch.cat([top_k_weights.float(), top_k_index.float()], dim=1)
     rows, routes = (
-        _AllToAll.apply(copy_rows(per_token, travelling), sent, received, group)
+        AllToAll.apply(copy_rows(per_token, travelling), sent, received, group)
         for per_token in (hidden_states, routes)
     )
     # Every rank needs the same backward pass. A row of weight 0 for its first expert gives it that.
@@ -78,9 +73,8 @@ def run_on_their_ranks(
     weights, indices = routes.chunk(2, dim=1)
     indices = indices.long() - (held * dist.get_rank(group) if choices else 0)
     sums = run_experts(experts, rows, indices, weights.to(top_k_weights.dtype), max(choices, 1))
-    return sum_rows(
-        _AllToAll.apply(sums[: sum(received)], received, sent, group), travelling, tokens
-    )
+    returned = AllToAll.apply(sums[: sum(received)], received, sent, group)
+    return sum_rows(returned, travelling, tokens)
 
 
 def agree_on_traffic(choices_by_rank: Tensor, group: Any) -> Traffic:
@@ -93,18 +87,3 @@ def agree_on_traffic(choices_by_rank: Tensor, group: Any) -> Traffic:
     dist.all_to_all_single(incoming, outgoing, group=group)
     sent, _, received, choices = torch.cat([outgoing, incoming], dim=1).T.tolist()
     return Traffic(sent, received, sum(choices))
-
-
-class _AllToAll(torch.autograd.Function):
-    """An all-to-all of rows, with parts of any size. The backward pass sends them the other way."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
-        ctx.way_back = received, sent, group
-        arrived = rows.new_empty(sum(received), rows.shape[1])
-        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group)
-        return arrived
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
-        return _AllToAll.apply(grads[0], *ctx.way_back), None, None, None

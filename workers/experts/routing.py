@@ -58,9 +58,8 @@ class Routing(ChoiceRecorder):
     def counts(self) -> RoutingCounts:
         """Return the counts of the last forward pass, without waiting for the device."""
         chosen = torch.stack([indices.flatten() for indices in self.chosen.values()]).long()
-        load = chosen.new_zeros(len(chosen), self.expert_count).scatter_add_(
-            1, chosen, torch.ones_like(chosen)
-        )
+        load = chosen.new_zeros(len(chosen), self.expert_count)
+        load.scatter_add_(1, chosen, torch.ones_like(chosen))
         return sum((replay.counts for replay in self._replays.values()), RoutingCounts(load))
 
     def _route(self, number: int, forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -87,10 +86,9 @@ class _Replay(TorchFunctionMode):
     ) -> Any:
         result, earlier = function(*args, **kwargs or {}), self._earlier
         # GLM and DeepSeek first choose among groups of experts, with other sizes.
-        is_choice = (
-            function in (torch.topk, Tensor.topk) and args[0].shape[-1] == self._expert_count
-        )
-        if not (is_choice and result.indices.shape == earlier.shape):
+        is_topk = function in (torch.topk, Tensor.topk)
+        is_over_experts = is_topk and args[0].shape[-1] == self._expert_count
+        if not (is_over_experts and result.indices.shape == earlier.shape):
             return result
         is_known = earlier.any(dim=1, keepdim=True)
         indices = earlier.where(is_known, result.indices)

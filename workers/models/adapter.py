@@ -1,5 +1,4 @@
-"""A LoRA adapter made of peft's layers, which are inserted while a model loads and merged when it
-is exported."""
+"""A LoRA adapter of peft's layers, inserted while a model loads and merged when it is exported."""
 
 import copy
 import itertools
@@ -25,8 +24,7 @@ from rollout.models.files import ADAPTER_SETTINGS
 from rollout.models.meta_model import text_only_name
 from rollout.models.specs import spec_of
 from rollout.models.vision import towers, vision_tower
-from workers.experts.adapter import SIDES, ExpertAdapter
-from workers.experts.router_adapter import RouterAdapter
+from workers.experts.adapter import SIDES, ExpertAdapter, MatrixAdapter, RouterAdapter
 from workers.models.adapter_files import PREFIX, WEIGHTS_FILE, StoredAdapter
 from workers.models.adapter_fit import fitted
 from workers.runtime.rounding import round_without_bias
@@ -53,11 +51,10 @@ class Adapter:
             excluded.update(tower.modules())
         if not (spec_of(network.config).images or stored):
             excluded.update(towers(network).modules())
-        candidates = {
-            name: layer for name, layer in network.named_modules() if layer not in excluded
-        }
         linears = [
-            name for name, layer in candidates.items() if isinstance(layer, nn.Linear | Conv1D)
+            name
+            for name, layer in network.named_modules()
+            if isinstance(layer, nn.Linear | Conv1D) and layer not in excluded
         ]
         matrices = _adaptable_matrices(network)
         self._factors = fitted(stored, network, set(linears), matrices) if stored else {}
@@ -95,8 +92,9 @@ class Adapter:
         self.parameter_count = sum(
             matrix.weight.numel() for _, matrix in _matrices(self._layers | wrappers)
         )
-        if stored:
-            self._require_shapes(stored)
+        for name, layer in (self._layers | wrappers).items():
+            if stored:
+                self._require_shapes(stored, name, layer)
         for name, layer in self._layers.items():
             network.set_submodule(name, layer.base_layer)
         for adapter in self._on_matrices.values():
@@ -121,8 +119,7 @@ class Adapter:
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
-        """Disable the adapter within the block, so that the model computes what the base model
-        does."""
+        """Disable the adapter within the block, so that the model computes as its base does."""
         trainable = {matrix: matrix.weight.requires_grad for _, matrix in _matrices(self._layers)}
         self._enable(False)
         try:
@@ -134,8 +131,7 @@ class Adapter:
                 matrix.requires_grad_(was_trainable)
 
     def merge(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Turn some unsharded tensors of the adapted model into those of a plain model that
-        computes the same."""
+        """Turn some unsharded tensors of the adapted model into those of an equal plain model."""
         merged = {name.replace(".base_layer.", "."): tensor for name, tensor in tensors.items()}
         for name, layer in self._layers.items():
             if (base := tensors.get(f"{name}.base_layer.weight")) is not None:
@@ -157,8 +153,7 @@ class Adapter:
         return {PREFIX + name: weight.detach() for name, weight in weights.items()}
 
     def write(self, weights: dict[str, Tensor], target: Path) -> None:
-        """Save the unsharded `weights` and the adapter's config in a new folder, in peft's
-        format."""
+        """Save the unsharded `weights` and the adapter's config in a new folder, as peft does."""
         target.mkdir(parents=True)
         weights = dict(weights)
         for (name, adapter), side in itertools.product(self._on_matrices.items(), SIDES):
@@ -187,24 +182,20 @@ class Adapter:
                 matrices[side].weight.copy_(stored)
 
     def _stored_matrices(self, name: str) -> dict[str, Tensor]:
-        factors = self._factors[
-            self._on_matrices[name].target if name in self._on_matrices else name
-        ]
-        return {"lora_A": factors.down, "lora_B": factors.up}
+        target = self._on_matrices[name].target if name in self._on_matrices else name
+        return {"lora_A": self._factors[target].down, "lora_B": self._factors[target].up}
 
-    def _require_shapes(self, stored: StoredAdapter) -> None:
-        wrappers = {name: adapter.wrapper for name, adapter in self._on_matrices.items()}
-        for name, layer in (self._layers | wrappers).items():
-            for side, matrix in self._stored_matrices(name).items():
-                found = list(matrix.shape)
-                needed = list(getattr(layer, side)[ADAPTER_NAME].weight.shape)
-                if found != needed:
-                    raise stored.wrong_model_error(
-                        f"its {name}.{side} has the shape {found}, and this model needs {needed}"
-                    )
+    def _require_shapes(self, stored: StoredAdapter, name: str, layer: Any) -> None:
+        for side, matrix in self._stored_matrices(name).items():
+            found = list(matrix.shape)
+            needed = list(getattr(layer, side)[ADAPTER_NAME].weight.shape)
+            if found != needed:
+                raise stored.wrong_model_error(
+                    f"its {name}.{side} has the shape {found}, and this model needs {needed}"
+                )
 
 
-def _matrix_adapter(name: str, wrapper: Any) -> ExpertAdapter | RouterAdapter:
+def _matrix_adapter(name: str, wrapper: Any) -> MatrixAdapter:
     kind = RouterAdapter if wrapper.parameter_name == "weight" else ExpertAdapter
     return kind(name, wrapper, wrapper.scaling[ADAPTER_NAME])
 
@@ -215,23 +206,21 @@ def _matrices(layers: dict[str, Any]) -> Iterator[tuple[str, nn.Linear]]:
 
 
 def _target_layers(linears: list[str], config: ModelConfig) -> list[str]:
-    """Return the names of the linear layers that match `target_modules` and do not match
-    `exclude_modules`.
+    """Return the linear layers' names that match `target_modules` and not `exclude_modules`.
 
     Each entry must match a layer, whereas peft would accept a misspelt name as long as another one
     matches.
     """
-    wanted = (
-        ".*" if config.target_modules in ("all-linear", ["all-linear"]) else config.target_modules
-    )
+    wanted = config.target_modules
+    if wanted in ("all-linear", ["all-linear"]):
+        wanted = ".*"
     kinds = list(dict.fromkeys(name.rpartition(".")[2] for name in linears))
-    for pattern in [wanted] if isinstance(wanted, str) else wanted:
-        if not _matching(
-            linears, pattern if isinstance(wanted, str) else [pattern], "target_modules"
-        ):
+    for entry in [wanted] if isinstance(wanted, str) else wanted:
+        pattern = entry if isinstance(wanted, str) else [entry]
+        if not _matching(linears, pattern, "target_modules"):
             raise UserError(
-                f"target_modules: {pattern} matches no linear layer of "
-                f"{config.path}.{suggestion(pattern, kinds)} It has {', '.join(kinds)}. Fused "
+                f"target_modules: {entry} matches no linear layer of "
+                f"{config.path}.{suggestion(entry, kinds)} It has {', '.join(kinds)}. Fused "
                 "experts go in target_parameters. Embeddings and the head take none."
             )
     excluded = set(_matching(linears, config.exclude_modules, "exclude_modules"))
@@ -247,20 +236,12 @@ def _target_layers(linears: list[str], config: ModelConfig) -> list[str]:
 
 
 def _adaptable_matrices(network: nn.Module) -> list[str]:
-    """Return the names of the matrices in which experts are stacked, and of their routers'
-    weights."""
-    stacks = {
-        weight
-        for experts in fused_experts(network)
-        for weight in experts.parameters()
-        if weight.ndim == 3
-    }
-    routers = [
-        layer.router for layer in expert_layers(network) if not isinstance(layer.router, nn.Linear)
-    ]
-    matrices = stacks | {
-        router.weight for router in routers if router is not None and hasattr(router, "weight")
-    }
+    """Return the names of the experts' stacked matrices, and of their routers' weights."""
+    weights = [weight for experts in fused_experts(network) for weight in experts.parameters()]
+    matrices = {weight for weight in weights if weight.ndim == 3}
+    for _, _, router in expert_layers(network):
+        if router is not None and hasattr(router, "weight") and not isinstance(router, nn.Linear):
+            matrices.add(router.weight)
     return [name for name, weight in network.named_parameters() if weight in matrices]
 
 
@@ -269,16 +250,13 @@ def _target_parameters(stacks: list[str], wanted: list[str], path: str) -> list[
 
     An adapter of the language model alone has shorter ones.
     """
-    kinds = (
-        ", ".join(dict.fromkeys(re.findall(r"\w+(?:\.weight)?$", name)[0] for name in stacks))
-        or "none"
-    )
+    kinds = dict.fromkeys(re.findall(r"\w+(?:\.weight)?$", name)[0] for name in stacks)
     names = {text_only_name(name): name for name in stacks} | {name: name for name in stacks}
     for suffix in wanted:
         if not _matching(list(names), [suffix], "target_parameters"):
             raise UserError(
                 f"target_parameters: {suffix} matches no matrix of fused experts or routers. "
-                f"{path} has {kinds}."
+                f"{path} has {', '.join(kinds) or 'none'}."
             )
     return sorted({names[name] for name in _matching(list(names), wanted, "target_parameters")})
 

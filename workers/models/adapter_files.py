@@ -52,12 +52,10 @@ class StoredAdapter:
                 f"lora_adapter_path: there is no {(folder / ADAPTER_SETTINGS).absolute()}. {fix}"
             )
         try:
-            self.settings: dict[str, Any] = DEFAULT_SETTINGS | json.loads(
-                (folder / ADAPTER_SETTINGS).read_bytes()
-            )
-            if (pickled := folder / PICKLED_WEIGHTS_FILE).is_file() and not (
-                folder / WEIGHTS_FILE
-            ).is_file():
+            settings = json.loads((folder / ADAPTER_SETTINGS).read_bytes())
+            self.settings: dict[str, Any] = DEFAULT_SETTINGS | settings
+            pickled = folder / PICKLED_WEIGHTS_FILE
+            if pickled.is_file() and not (folder / WEIGHTS_FILE).is_file():
                 weights = torch.load(pickled, map_location="cpu", weights_only=True)
             else:
                 weights = load_file(folder / WEIGHTS_FILE)
@@ -86,9 +84,8 @@ class StoredAdapter:
         # It is slow to import, and most runs do not need it.
         from peft.utils.other import get_pattern_key
 
-        ranks, alphas = (
-            self.settings.get(name) or {} for name in ("rank_pattern", "alpha_pattern")
-        )
+        ranks = self.settings.get("rank_pattern") or {}
+        alphas = self.settings.get("alpha_pattern") or {}
         rank = ranks.get(get_pattern_key(ranks, target), self.settings["r"])
         alpha = alphas.get(get_pattern_key(alphas, target), self.settings["lora_alpha"])
         down, up = (self._weights[layer + suffix] for suffix in SUFFIXES)
@@ -99,21 +96,17 @@ class StoredAdapter:
         return math.sqrt(rank) if self.settings.get("use_rslora") else rank
 
     def shape_settings(self, layers: Mapping[str, Factors]) -> dict[str, Any]:
-        """Return the settings with which peft gives each of these live layers its rank and
-        alpha."""
+        """Return the settings with which peft gives each of these layers its rank and alpha."""
         rank, alpha = self.settings["r"], self.settings["lora_alpha"]
         optional = {
             "use_rslora": self.settings.get("use_rslora"),
-            "rank_pattern": {
-                name: layer.rank for name, layer in layers.items() if layer.rank != rank
-            },
+            "rank_pattern": {name: one.rank for name, one in layers.items() if one.rank != rank},
             "alpha_pattern": {
-                name: layer.alpha for name, layer in layers.items() if layer.alpha != alpha
+                name: one.alpha for name, one in layers.items() if one.alpha != alpha
             },
         }
-        return {"r": rank, "lora_alpha": alpha} | {
-            name: value for name, value in optional.items() if value
-        }
+        used = {name: value for name, value in optional.items() if value}
+        return {"r": rank, "lora_alpha": alpha, **used}
 
     def wrong_model_error(self, reason: str) -> UserError:
         base = self.settings.get("base_model_name_or_path") or "the model that it was trained on"
@@ -141,10 +134,8 @@ class StoredAdapter:
             raise self.unsupported_error(
                 f"it has {unsupported[0] if unsupported else 'no weights'}"
             )
-        if (
-            missing := {layer + suffix for layer in self.layers() for suffix in SUFFIXES}
-            - self._weights.keys()
-        ):
+        expected = {layer + suffix for layer in self.layers() for suffix in SUFFIXES}
+        if missing := expected - self._weights.keys():
             raise UserError(
                 f"lora_adapter_path: {self.folder} is damaged (it lacks {min(missing)}). Copy it "
                 "again."

@@ -33,8 +33,7 @@ class _Part(NamedTuple):
 def fitted(
     stored: StoredAdapter, network: Any, linears: Collection[str], matrices: list[str]
 ) -> dict[str, Factors]:
-    """Return the adapter's factors by the name of their linear layer, or of their entry in
-    `matrices`.
+    """Return the adapter's factors by the name of their linear layer or entry in `matrices`.
 
     Raise a UserError if it adapts anything else.
     """
@@ -60,15 +59,13 @@ def fitted(
 
 
 class _LiveNames:
-    """A translation of stored parameter names, by the rules with which transformers loads
-    weights."""
+    """A translation of stored parameter names, by the rules of transformers' loader."""
 
     def __init__(self, network: Any) -> None:
         self.state = network.state_dict(keep_vars=True)
         self._prefix = network.base_model_prefix
-        self._known = {text_only_name(name): name for name in self.state} | {
-            name: name for name in self.state
-        }
+        self._known = {text_only_name(name): name for name in self.state}
+        self._known |= {name: name for name in self.state}
         mapping = get_model_conversion_mapping(network)
         self._renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
         self._converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
@@ -105,26 +102,22 @@ def _wrapped_parameter(stored: StoredAdapter, layer: str, names: _LiveNames) -> 
 def _stacked(
     stored: StoredAdapter, name: str, shape: torch.Size, parts: dict[tuple[int, _Part], Factors]
 ) -> Factors:
-    """Join the factors of single experts into those of their fused matrix, which add the same to
-    it."""
+    """Join the factors of single experts into those of their fused matrix, to the same effect."""
     experts, outputs, inputs = shape
     downs: list[Tensor] = [torch.zeros(0, inputs)] * experts
     ups: list[Tensor] = [torch.zeros(outputs, 0)] * experts
     scaling = next(iter(parts.values())).scaling
     for (expert, part), factors in parts.items():
         rows, rank = outputs // part.total, factors.rank
-        if expert >= experts or (factors.down.shape, factors.up.shape) != (
-            (rank, inputs),
-            (rows, rank),
-        ):
+        fits = factors.down.shape == (rank, inputs) and factors.up.shape == (rows, rank)
+        if expert >= experts or not fits:
             raise stored.wrong_model_error(
                 f"its expert {expert} does not fit {name}, of the shape {list(shape)}"
             )
         # A part adds ranks of its own, which reach only its own rows.
         above = part.number * rows
-        up = pad(
-            factors.up.float() * (factors.scaling / scaling), (0, 0, above, outputs - above - rows)
-        )
+        rescaled = factors.up.float() * (factors.scaling / scaling)
+        up = pad(rescaled, (0, 0, above, outputs - above - rows))
         downs[expert] = torch.cat([downs[expert], factors.down.float()])
         ups[expert] = torch.cat([ups[expert], up], dim=1)
     rank = max(map(len, downs))

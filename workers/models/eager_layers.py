@@ -125,13 +125,10 @@ class _Embedding(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         grad = grads[0].reshape(len(ctx.ids), -1)
         if (total := running_gradient(ctx.weight)) is None:
-            return (
-                None,
-                aten.embedding_dense_backward(
-                    grad, ctx.ids, len(ctx.weight), ctx.padding_id, False
-                ),
-                None,
+            dense = aten.embedding_dense_backward(
+                grad, ctx.ids, len(ctx.weight), ctx.padding_id, False
             )
+            return None, dense, None
         learns = ctx.ids != ctx.padding_id
         total.index_add_(0, ctx.ids[learns], grad[learns])
         return None, None, None
@@ -147,8 +144,7 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        """Use LayerNorm's fused kernel with a mean of zero, and add back the term that it has for
-        that mean."""
+        """Use LayerNorm's fused kernel with a mean of zero, and add back its term for the mean."""
         inputs, weight, scale = (tensor.float() for tensor in ctx.saved_tensors)
         grad, wanted = grads[0].float(), [True, ctx.needs_input_grad[1], False]
         grad_inputs, grad_weight, _ = aten.native_layer_norm_backward(
@@ -168,29 +164,21 @@ class _GatedLinear(torch.autograd.Function):
         ctx.weight = weight
         ctx.save_for_backward(gate, up)
         output = gate.new_empty(*gate.shape[:-1], len(weight))
-        torch.mm(
-            functional.silu(gate).mul_(up).flatten(0, -2),
-            weight.T,
-            out=output.view(-1, len(weight)),
-        )
+        gated = functional.silu(gate).mul_(up).flatten(0, -2)
+        torch.mm(gated, weight.T, out=output.view(-1, len(weight)))
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
         activation = functional.silu(gate)
-        grad_weight = (
-            linear_gradient(ctx.weight, grads[0], activation * up)
-            if ctx.needs_input_grad[2]
-            else None
-        )
+        grad_weight = None
+        if ctx.needs_input_grad[2]:
+            grad_weight = linear_gradient(ctx.weight, grads[0], activation * up)
         grad = grads[0] @ ctx.weight
         grad_up = activation.mul_(grad)
-        return (
-            aten.silu_backward.grad_input(grad.mul_(up), gate, grad_input=grad),
-            grad_up,
-            grad_weight,
-        )
+        grad_gate = aten.silu_backward.grad_input(grad.mul_(up), gate, grad_input=grad)
+        return grad_gate, grad_up, grad_weight
 
 
 class _Rotation(torch.autograd.Function):

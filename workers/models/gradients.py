@@ -1,5 +1,4 @@
-"""Add a weight's gradient to that of the earlier micro-batches where it lies, with no tensor in
-between."""
+"""Add a weight's gradient to that of the earlier micro-batches in place."""
 
 import torch
 from torch import Tensor
@@ -14,8 +13,7 @@ def running_gradient(weight: Tensor) -> Tensor | None:
 
 
 def linear_gradient(weight: Tensor, grad_output: Tensor, inputs: Tensor) -> Tensor | None:
-    """Return a linear layer's weight gradient for autograd to add, or add it here and return
-    None."""
+    """Return a linear layer's weight gradient for autograd, or add it here and return None."""
     left, right = grad_output.flatten(0, -2).T, inputs.flatten(0, -2)
     if (total := running_gradient(weight)) is None:
         return left @ right

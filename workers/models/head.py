@@ -1,5 +1,4 @@
-"""A chunked LM head: log-probs and entropy from hidden states, in memory that does not grow with
-the tokens.
+"""A chunked LM head: log-probs and entropy, in memory that does not grow with the tokens.
 
 Throughout, `raw` is the output of the head's matrix product, before `LogitTransform` is applied.
 `allowed` has a bitmap of each row's kept set, or is None if no row has one.
@@ -39,8 +38,7 @@ LEFT_OUT = -1e20
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """The scale and soft cap that a model applies to its logits, followed by the sampling
-    temperature."""
+    """A model's scale and soft cap of its logits, followed by the sampling temperature."""
 
     scale: float = 1.0
     softcap: float | None = None
@@ -50,14 +48,12 @@ class LogitTransform:
     def of(architecture: Any, temperature: float) -> "LogitTransform":
         """Read the scale and the soft cap from a model's transformers config."""
         text = architecture.get_text_config()
-        scale = (getattr(text, "logit_scale", None) or 1.0) / (
-            getattr(text, "logits_scaling", None) or 1.0
-        )
+        scale = getattr(text, "logit_scale", None) or 1.0
+        scale /= getattr(text, "logits_scaling", None) or 1.0
         return LogitTransform(scale, getattr(text, "final_logit_softcapping", None), temperature)
 
     def apply(self, raw: Tensor) -> tuple[Tensor, Tensor | float]:
-        """Return the transformed logits as a new fp32 tensor, and their derivative with respect to
-        `raw`."""
+        """Return the transformed logits as a new fp32 tensor, and their derivative by `raw`."""
         logits, slope = raw.to(torch.float32, copy=True), self.scale / self.temperature
         if not self.softcap:
             return (logits if slope == 1 else logits.mul_(slope)), slope
@@ -65,8 +61,7 @@ class LogitTransform:
         return capped * (self.softcap / self.temperature), (1 - capped.square()).mul_(slope)
 
     def apply_with_gradient(self, raw: Tensor) -> Tensor:
-        """Return the same logits as `apply`, without in-place operations, so that autograd can
-        differentiate them."""
+        """Return the logits of `apply` without in-place operations, for autograd."""
         logits = raw.float() * self.scale
         if self.softcap:
             logits = self.softcap * (logits / self.softcap).tanh()
@@ -84,11 +79,9 @@ def token_log_probs(
 ) -> tuple[Tensor, ...]:
     """Return each target's log-prob and the entropy at its position.
 
-    `hidden` has a row for each target.
-
-    With `sets`, both are those of the distribution over each target's kept set. With `top_k`, also
-    return the log-probs and the ids of that many of the likeliest tokens, over the whole
-    vocabulary.
+    `hidden` has a row for each target. With `sets`, both are those of the distribution over each
+    target's kept set. With `top_k`, also return the log-probs and the ids of that many of the
+    likeliest tokens, over the whole vocabulary.
     """
     kept = SIZES[hidden.device.type].kept if torch.is_grad_enabled() else 0
     return _ChunkedHead.apply(
@@ -111,8 +104,7 @@ def restricted(logits: Tensor, allowed: Tensor | None) -> Tensor:
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """The head and its softmax as one autograd function, which handles a chunk of tokens at a
-    time."""
+    """The head and its softmax as one autograd function, a chunk of tokens at a time."""
 
     @staticmethod
     def forward(
@@ -197,8 +189,7 @@ def _gradient(
     top_ids: Tensor | None,
     grad_top: Tensor | None,
 ) -> Tensor:
-    """Return the gradient with respect to `raw`, given the gradients of the outputs of
-    `_statistics`.
+    """Return the gradient of `raw`, given those of the outputs of `_statistics`.
 
     With respect to the logits, a log-prob has the derivative one_hot - p, and the entropy -p * (log
     p + entropy).

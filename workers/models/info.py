@@ -46,15 +46,13 @@ class ModelInfo:
             for parameter in network.base_model.parameters()
             if parameter.ndim > 1 and parameter not in left_out
         )
+        query_size = getattr(text, "num_attention_heads", 1) * head_size(text)
         return ModelInfo(
             kernel.__name__.removesuffix("_kernel") if kernel else None,
             model.unpackable_because,
             token_flops=2 * weights,
             head_flops=2 * embedding.numel() if isinstance(model.module, PolicyModel) else 0,
-            key_flops=4
-            * text.num_hidden_layers
-            * getattr(text, "num_attention_heads", 1)
-            * head_size(text),
+            key_flops=4 * text.num_hidden_layers * query_size,
             device_flops=model.device.flops,
             context=context_window(text),
             has_adapter=model.adapter is not None,
@@ -63,8 +61,7 @@ class ModelInfo:
         )
 
     def forward_flops(self, batch: Batch) -> float:
-        """Return the fewest FLOPs that these rows need: each prompt once, and the head on trained
-        tokens."""
+        """Return the fewest FLOPs for these rows: each prompt once, the head on trained tokens."""
         prompts = np.array(
             [len(prompt.token_ids) for prompt in batch.prompts.values()], dtype=float
         )

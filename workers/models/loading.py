@@ -1,5 +1,4 @@
-"""Load a meta model's weights and shard them one block at a time, so that no rank ever holds the
-full model."""
+"""Load a meta model's weights and shard them block by block, so no rank holds the full model."""
 
 import itertools
 import re
@@ -14,7 +13,6 @@ from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
     MixedPrecisionPolicy,
-    OffloadPolicy,
     fully_shard,
 )
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -38,8 +36,7 @@ from workers.runtime.device import Device
 
 
 def block_number(name: str) -> int:
-    """Return the index of the repeated block that a tensor's name, in a file or in memory, belongs
-    to, or else -1."""
+    """Return the index of the block that a tensor's stored or live name belongs to, or -1."""
     match = re.search(r"\.(\d+)\.", name)
     return int(match[1]) if match else -1
 
@@ -50,17 +47,15 @@ def stored_blocks(network: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
     A tensor's name in the files, and the layout of experts there, depend on the other tensors of
     its block.
     """
-    for _, block in itertools.groupby(
-        stored_tensors(network).items(), lambda item: block_number(item[0])
-    ):
+    tensors = stored_tensors(network).items()
+    for _, block in itertools.groupby(tensors, lambda item: block_number(item[0])):
         yield dict(block)
 
 
 def load_sharded(
     model: TokenModel, role: Role, device: Device, adapter: Adapter | None
 ) -> FSDPModule:
-    """Load a role's weights into its meta model, shard it with FSDP2, and return the root
-    module."""
+    """Load a role's weights into its meta model, shard it with FSDP2, and return the root."""
     network, fsdp = model.network, role.fsdp
     shard_ranks = fsdp.shard_ranks(dist.get_world_size())
     options: dict[str, Any] = {
@@ -68,10 +63,9 @@ def load_sharded(
         "mp_policy": MixedPrecisionPolicy(
             device.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
         ),
-        "offload_policy": CPUOffloadPolicy(pin_memory=device.is_gpu)
-        if fsdp.offload_policy
-        else OffloadPolicy(),
     }
+    if fsdp.offload_policy:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.is_gpu)
     in_towers = set(towers(network).modules())
     for part in loaded_parts(network, role.folder(), adapter):
         if part is not network and part not in in_towers:
@@ -95,20 +89,10 @@ def load_sharded(
     return root
 
 
-def loaded_parts(network: Any, folder: Path, adapter: Adapter | None) -> Iterator[nn.Module]:
-    """Yield each block as soon as it is loaded, for the caller to shard or free, and finally the
-    network itself."""
-    for part in _fill(network, folder):
-        if adapter:
-            adapter.attach(part)
-        yield part
-
-
 def file_weights(
     meta_model: Any, folder: Path, adapter: Adapter | None, checkpoint_names: bool
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield every stored tensor of the model in `folder`, with the adapter merged in, holding one
-    block at a time.
+    """Yield the stored tensors of the model in `folder`, block by block, merged with the adapter.
 
     With `checkpoint_names`, tensors have the names and layout of Hugging Face's files, not those of
     the live model.
@@ -123,36 +107,35 @@ def file_weights(
             if id(tensor) in loaded
         }
         tensors = adapter.merge(tensors) if adapter else tensors
-        yield from (
-            revert_weight_conversion(meta_model, tensors) if checkpoint_names else tensors
-        ).items()
+        if checkpoint_names:
+            tensors = revert_weight_conversion(meta_model, tensors)
+        yield from tensors.items()
         part.to("meta")
 
 
-def _fill(network: Any, folder: Path) -> Iterator[nn.Module]:
-    """Load the weights, and yield each block once it is complete and then the network.
+def loaded_parts(network: Any, folder: Path, adapter: Adapter | None) -> Iterator[nn.Module]:
+    """Yield each block once it is loaded, for the caller to shard or free, and then the network.
 
     Missing weights raise.
     """
-    blocks = [
-        module
-        for module in network.modules()
-        if type(module).__name__ in (network._no_split_modules or ())
-    ]
+    attach = adapter.attach if adapter else lambda _: None
+    unloaded = blocks_of(network)
     # transformers' loader knows each family's renamings and how its experts are stacked.
     options = LoadStateDictConfig(
         dtype=network.dtype, weight_mapping=get_model_conversion_mapping(network)
     )
     missing = {name for name, tensor in network.state_dict().items() if tensor.is_meta}
     with WeightFiles(folder) as files:
-        for tensors in _tensors_by_block(files):
+        # Embeddings and heads come last, once the blocks have been sharded.
+        in_order = sorted(files.names, key=block_number, reverse=True)
+        for _, names in itertools.groupby(in_order, block_number):
+            tensors = {name: files.lazy(name) for name in names}
             report, _ = convert_and_load_state_dict_in_model(network, tensors, options)
             _refuse_mismatch(report, folder)
             missing &= report.missing_keys
-            for block in [
-                block for block in blocks if not any(p.is_meta for p in block.parameters())
-            ]:
-                blocks.remove(block)
+            for block in [block for block in unloaded if _is_loaded(block)]:
+                unloaded.remove(block)
+                attach(block)
                 yield block
     network.tie_weights(missing_keys=missing)
     if missing:
@@ -161,18 +144,18 @@ def _fill(network: Any, folder: Path) -> Iterator[nn.Module]:
             f"{min(missing)}. Check that it is a complete language model and that config.json "
             "belongs to it."
         )
+    attach(network)
     yield network
 
 
-def _tensors_by_block(files: WeightFiles) -> Iterator[dict[str, Any]]:
-    """Yield lazy views of the files by block.
+def blocks_of(network: Any) -> list[nn.Module]:
+    """Return the repeated blocks of a transformers model, including those of its towers."""
+    block_classes = network._no_split_modules or ()
+    return [module for module in network.modules() if type(module).__name__ in block_classes]
 
-    Embeddings and heads come last, once the blocks have been sharded.
-    """
-    for _, names in itertools.groupby(
-        sorted(files.names, key=block_number, reverse=True), block_number
-    ):
-        yield {name: files.lazy(name) for name in names}
+
+def _is_loaded(block: nn.Module) -> bool:
+    return not any(parameter.is_meta for parameter in block.parameters())
 
 
 def _refuse_mismatch(report: Any, folder: Path) -> None:

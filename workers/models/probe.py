@@ -76,10 +76,8 @@ def check_replay(model: TokenModel, device: torch.device) -> None:
     model.hidden_states(packed)
     others = (model.routing.stacked().long() + 1) % model.routing.expert_count
     model.hidden_states(replace(packed, routed_experts=others))
-    if not all(
-        torch.equal(chosen.long(), others[:, number])
-        for number, chosen in model.routing.chosen.items()
-    ):
+    chosen = model.routing.chosen.items()
+    if not all(torch.equal(indices.long(), others[:, number]) for number, indices in chosen):
         raise UserError(
             f"The routers of {type(model.network).__name__} choose their experts in a way that "
             f"Tandem cannot replay. Set {ACTOR}.router_replay.mode=disabled."
@@ -115,17 +113,18 @@ def _distance(actual: Tensor, expected: Tensor) -> float:
 
     Ranks that decided differently would wait for each other.
     """
-    distance = ((actual.float() - expected.float()).norm() / expected.float().norm()).nan_to_num(
-        torch.inf
-    )
+    error = (actual.float() - expected.float()).norm()
+    distance = (error / expected.float().norm()).nan_to_num(torch.inf)
     if dist.is_initialized():
         dist.all_reduce(distance, dist.ReduceOp.MAX)
     return float(distance)
 
 
 def obstacles_to_packing(network: Any) -> Iterator[str]:
-    """Yield the reasons against packing that a short probe could miss, as they need long rows or
-    large activations."""
+    """Yield the reasons against packing that a short probe could miss.
+
+    They show only with long rows or large activations.
+    """
     text = network.config.get_text_config()
     is_classifier = type(network).__name__.endswith("ForSequenceClassification")
     if is_classifier and not isinstance(network, GenericForSequenceClassification):
@@ -144,12 +143,9 @@ def obstacles_to_packing(network: Any) -> Iterator[str]:
     if getattr(text, "attn_temperature_tuning", None):
         yield "its attention depends on a token's index in the packed sequence"
     rope = getattr(text, "rope_parameters", None) or {}
-    for parameters in (rope, *rope.values()):
-        if not isinstance(parameters, dict):
-            continue
-        if parameters.get("rope_type") == "dynamic" or parameters.get(
-            "short_factor"
-        ) != parameters.get("long_factor"):
+    for parameters in (one for one in (rope, *rope.values()) if isinstance(one, dict)):
+        has_two_scales = parameters.get("short_factor") != parameters.get("long_factor")
+        if has_two_scales or parameters.get("rope_type") == "dynamic":
             yield "its rotary positions depend on the longest row"
     # These can, but do not declare it.
     if not (network._supports_attention_backend or delta_nets(network)):

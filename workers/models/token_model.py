@@ -1,5 +1,4 @@
-"""Transformers models that map a packed micro-batch to named outputs, each with one number per
-response token."""
+"""Models that map a packed micro-batch to named outputs, with one number per response token."""
 
 from typing import Any
 
@@ -73,8 +72,7 @@ class TokenModel(nn.Module):
 
 
 class PolicyModel(TokenModel):
-    """A language model whose outputs are `log_probs`, `entropy` and, given a teacher's outputs,
-    `divergence`."""
+    """A language model that gives `log_probs`, `entropy` and, with a teacher's, `divergence`."""
 
     FORWARD_METHODS = ("hidden_states", "stock_log_probs")
 
@@ -100,8 +98,7 @@ class PolicyModel(TokenModel):
         return _by_row(packed, log_probs=log_probs, entropy=entropy)
 
     def stock_log_probs(self, packed: PackedSequence) -> Tensor:
-        """Return the log-probs that the model's own head gives, for the start-up probe to compare
-        with."""
+        """Return the log-probs of the model's own head, for the start-up probe to compare with."""
         logits = packed.at_predictors(self.network(**self._inputs(packed)).logits[0])
         log_probs = (logits.float() / self.transform.temperature).log_softmax(-1)
         return packed.unpack(log_probs.gather(-1, packed.targets[:, None])[:, 0])

@@ -1,6 +1,6 @@
-"""Read the tensors of a model's files one at a time, and dequantize those that are stored in MXFP4
-or FP8."""
+"""Read the tensors of a model's files one at a time, and dequantize MXFP4 and FP8."""
 
+import math
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -76,10 +76,8 @@ class WeightFiles(ExitStack):
         for name in list(stored):
             if name.endswith(MXFP4_SCALES):
                 weight = name.removesuffix(MXFP4_SCALES)
-                stored[weight], self._scales[weight] = (
-                    stored.pop(weight + MXFP4_VALUES),
-                    stored.pop(name),
-                )
+                stored[weight] = stored.pop(weight + MXFP4_VALUES)
+                self._scales[weight] = stored.pop(name)
             elif name.endswith(ACTIVATION_SCALES):
                 del stored[name]
             for suffix in FP8_SCALES:
@@ -87,17 +85,13 @@ class WeightFiles(ExitStack):
                     self._scales[name.removesuffix(suffix)] = stored.pop(name)
 
     def _per_weight(self, scales: Tensor, shape: torch.Size) -> Tensor:
-        """Expand FP8's scales, of which there is one for the tensor, for each row, or for each
-        block."""
+        """Expand FP8's scales, which are per tensor, per row or per block."""
         scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
         if scales.ndim < len(shape):
             return scales.reshape(*scales.shape, *[1] * (len(shape) - scales.ndim))
-        for axis, block in zip(
-            (-2, -1), self._quantization.get("weight_block_size") or (None, None), strict=True
-        ):
+        blocks = self._quantization.get("weight_block_size") or (None, None)
+        for axis, block in zip((-2, -1), blocks, strict=True):
             # The last block may be partial, so its size cannot always be derived.
-            size = shape[axis]
-            scales = scales.repeat_interleave(block or -(-size // scales.shape[axis]), axis).narrow(
-                axis, 0, size
-            )
+            repeats = block or math.ceil(shape[axis] / scales.shape[axis])
+            scales = scales.repeat_interleave(repeats, axis).narrow(axis, 0, shape[axis])
         return scales

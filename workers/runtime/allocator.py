@@ -13,8 +13,7 @@ DEFAULT_OPTIONS = {M_MMAP_MAX: 65536, M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD:
 
 @contextmanager
 def reusing_freed_memory() -> Iterator[None]:
-    """Make malloc keep and reuse freed memory within the block, unless the user has tuned it
-    through the environment.
+    """Make malloc reuse freed memory within the block, unless the user's variables tune it.
 
     By default each large tensor is mapped afresh, and faulting its pages in costs more than
     computing it.

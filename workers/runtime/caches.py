@@ -1,5 +1,4 @@
-"""Make the kernel caches writable before torch is imported, since some libraries fail on import
-otherwise."""
+"""Make the kernel caches writable before torch is imported, or some libraries fail to import."""
 
 import os
 import tempfile
@@ -10,8 +9,7 @@ from tandem_internal.paths import is_writable
 
 
 def use_writable_caches() -> list[Finding]:
-    """Point each read-only cache's environment variable at a temporary folder, and report the
-    result."""
+    """Point each read-only cache's variable at a temporary folder, and report the result."""
     home = Path(os.environ.get("HOME", "/"))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache")
     defaults = {
@@ -33,9 +31,9 @@ def use_writable_caches() -> list[Finding]:
     os.environ.update({name: str(fallback / name.lower()) for name in read_only})
     text = (
         f"Cannot write to {', '.join(map(str, read_only.values()))}, so kernels are cached in "
-        f"{fallback}."
+        f"{fallback}. To choose the place, set {', '.join(read_only)}."
     )
-    return [Finding("caches", "warn", f"{text} To choose the place, set {', '.join(read_only)}.")]
+    return [Finding("caches", "warn", text)]
 
 
 def _private_folder() -> Path:
@@ -45,8 +43,5 @@ def _private_folder() -> Path:
     """
     folder = Path(tempfile.gettempdir(), f"tandem-cache-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
-    return (
-        folder
-        if folder.lstat().st_uid == os.getuid()
-        else Path(tempfile.mkdtemp(prefix="tandem-cache-"))
-    )
+    is_own = folder.lstat().st_uid == os.getuid()
+    return folder if is_own else Path(tempfile.mkdtemp(prefix="tandem-cache-"))

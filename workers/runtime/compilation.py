@@ -1,5 +1,4 @@
-"""Fuse a model's elementwise work with torch.compile: norms, MLPs, rotary embedding and the head's
-softmax.
+"""Fuse norms, MLPs, rotary embedding and the head's softmax with torch.compile.
 
 Only the number of tokens is a dynamic size, so a function compiles once however the lengths vary.
 Its first compiled result is compared with eager execution. After any failure, all functions run
@@ -8,7 +7,7 @@ eagerly from the next micro-batch on.
 
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -39,8 +38,7 @@ Function = Callable[..., Any]
 
 
 class Compiler:
-    """A dispatcher that runs a function compiled once a probe has verified it on this device, and
-    eagerly otherwise."""
+    """It runs a function compiled once a probe has verified that here, and otherwise eagerly."""
 
     def __init__(self) -> None:
         self.failure: str | None = None
@@ -64,19 +62,12 @@ class Compiler:
         eager = set(towers(network).modules())
         # Routers and experts have hooks and collectives. gpt-oss calls the module around them an
         # MLP.
-        eager.update(
-            part
-            for layer in expert_layers(network)
-            if layer.router
-            for part in layer.router.modules()
-        )
+        for layer in expert_layers(network):
+            eager.update(layer.router.modules() if layer.router else ())
         for module in network.modules():
             forward: Any = type(module).forward
-            if (
-                module in eager
-                or hasattr(module, "experts")
-                or not isinstance(forward, types.FunctionType)
-            ):
+            is_function = isinstance(forward, types.FunctionType)
+            if module in eager or hasattr(module, "experts") or not is_function:
                 continue
             if type(module).__name__.endswith(("RMSNorm", "MLP")):
                 module.forward = functools.partial(self._run_on_all_tokens, forward, module)
@@ -85,8 +76,7 @@ class Compiler:
                 module.forward = types.MethodType(with_global(forward, ROTARY, rotate), module)
 
     def begin_micro_batch(self, tokens: int) -> None:
-        """Note the length of the next micro-batch, and fall back to eager execution if a probe has
-        failed.
+        """Note the next micro-batch's length, and fall back to eager execution after a failure.
 
         The fallback waits until now because gradient checkpointing must rerun a function the way
         that it first ran.
@@ -98,19 +88,14 @@ class Compiler:
     def run(self, function: Function, eager: Function, tokens: int, *args: Any) -> Any:
         """Return `function(*args)`, compiled if possible.
 
-        `tokens` is the size of the tensors' dynamic dimension.
-
-        `eager` gives the same result without a compiler, and may overwrite its arguments.
+        `tokens` is the size of the tensors' dynamic dimension. `eager` gives the same result
+        without a compiler, and may overwrite its arguments.
         """
         tensors = [value for value in args if isinstance(value, Tensor)]
         dimensions = [_token_dimension(tensor, tokens) for tensor in tensors]
         if tokens < MIN_TOKENS or None in dimensions:
             return eager(*args)
-        variant = (
-            function,
-            torch.is_grad_enabled(),
-            *(_variant_key(value, tokens) for value in args),
-        )
+        variant = function, torch.is_grad_enabled(), *(_variant_key(arg, tokens) for arg in args)
         if variant not in self._verified and not self.failure:
             rows = min(tokens, PROBED_ROWS) if set(dimensions) == {0} else tokens
             sample = tuple(
@@ -132,17 +117,12 @@ class Compiler:
         tokens: int,
         args: Sequence[Any],
     ) -> None:
-        """Compare a variant's compiled outputs and gradients with eager ones, and record it as
-        verified or failed."""
+        """Compare a variant's outputs and gradients with eager ones, and record the verdict."""
         try:
             # Gradient checkpointing must not see the tensors that the probe saves for its own
             # backward pass.
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-                actual = _results(
-                    lambda *inputs: _call_compiled(function, tokens, inputs),
-                    args,
-                    clone_inputs=False,
-                )
+                actual = _results(lambda *inputs: _call_compiled(function, tokens, inputs), args)
                 expected = _results(eager, args, clone_inputs=True)
             tolerance = max(
                 TOLERANCE.get(value.dtype, 0) for value in args if isinstance(value, Tensor)
@@ -191,22 +171,17 @@ def _variant_key(value: Any, tokens: int) -> Any:
         )
     if isinstance(value, Tensor):
         dynamic = _token_dimension(value, tokens)
-        return (
-            tuple(size for dim, size in enumerate(value.shape) if dim != dynamic),
-            value.dtype,
-            value.requires_grad,
-        )
+        sizes = tuple(size for dim, size in enumerate(value.shape) if dim != dynamic)
+        return sizes, value.dtype, value.requires_grad
     return value if isinstance(value, int | float | None) else type(value)
 
 
-def _results(function: Function, args: Sequence[Any], clone_inputs: bool) -> list[Tensor]:
-    """Return the function's outputs, then the gradients of its inputs and weights for a random
-    output gradient."""
+def _results(function: Function, args: Sequence[Any], clone_inputs: bool = False) -> list[Tensor]:
+    """Return the outputs, then the gradients of inputs and weights for a random one of theirs."""
 
     def detached(tensor: Tensor) -> Tensor:
-        return (tensor.detach().clone() if clone_inputs else tensor.detach()).requires_grad_(
-            tensor.requires_grad
-        )
+        leaf = tensor.detach().clone() if clone_inputs else tensor.detach()
+        return leaf.requires_grad_(tensor.requires_grad)
 
     args = tuple(detached(value) if isinstance(value, Tensor) else value for value in args)
     returned = function(*args)
@@ -216,17 +191,14 @@ def _results(function: Function, args: Sequence[Any], clone_inputs: bool) -> lis
         return outputs
     rng = torch.Generator(outputs[0].device).manual_seed(0)
     grad_outputs = [torch.empty_like(output).normal_(generator=rng) for output in differentiable]
-    inputs = [tensor for tensor in _tensors_of(args) if tensor.requires_grad]
+    inputs = [
+        tensor
+        for value in args
+        for tensor in (value.parameters() if isinstance(value, nn.Module) else [value])
+        if isinstance(tensor, Tensor) and tensor.requires_grad
+    ]
     gradients = torch.autograd.grad(differentiable, inputs, grad_outputs, materialize_grads=True)
     return [*(output.detach() for output in outputs), *gradients]
-
-
-def _tensors_of(args: Sequence[Any]) -> Iterator[Tensor]:
-    for value in args:
-        if isinstance(value, nn.Module):
-            yield from value.parameters()
-        elif isinstance(value, Tensor):
-            yield value
 
 
 def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:

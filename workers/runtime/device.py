@@ -25,6 +25,9 @@ GIB = 2**30
 EXPANDABLE_SEGMENTS = "expandable_segments:True"
 # The side of the square matrices that `measure_flops` multiplies.
 MATRIX_SIZES = {"cuda": 8192, "cpu": 1024}
+# On a GPU this is about one transformer block, so that latency counts as little as it does in
+# training.
+GATHERED_BYTES = {"cuda": 2**28, "cpu": 2**14}
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Device:
     """The smallest device memory of any rank, in bytes. CPU workers divide their node's memory
     among them."""
     timeout_s: float = 1800
-    _groups: dict[tuple[str, int], Any] = field(default_factory=dict)
+    _groups: dict[tuple[str, Any], Any] = field(default_factory=dict)
 
     @staticmethod
     def of_this_rank(kind: str, precision: str, timeout_s: float = 1800) -> "Device":
@@ -49,17 +52,9 @@ class Device:
         minimum = torch.tensor([has_native_bf16(kind), _capacity(kind)], dtype=torch.float64)
         dist.all_reduce(minimum, dist.ReduceOp.MIN)
         has_bf16, capacity = minimum.tolist()
-        dtype = (
-            torch.bfloat16
-            if precision == "bf16" or (precision == "auto" and has_bf16)
-            else torch.float32
-        )
-        torch_device = (
-            torch.device("cuda", torch.cuda.current_device())
-            if kind == "cuda"
-            else torch.device("cpu")
-        )
-        return Device(torch_device, dtype, capacity, timeout_s)
+        is_bf16 = precision == "bf16" or (precision == "auto" and has_bf16)
+        place = torch.device(f"cuda:{torch.cuda.current_device()}" if kind == "cuda" else "cpu")
+        return Device(place, torch.bfloat16 if is_bf16 else torch.float32, capacity, timeout_s)
 
     def mesh(self, shard_ranks: int) -> DeviceMesh:
         """Return the FSDP mesh that shards a model over `shard_ranks` ranks. It is a collective.
@@ -67,14 +62,10 @@ class Device:
         With more ranks than that, each subgroup of `shard_ranks` consecutive ranks holds a full
         replica (HSDP).
         """
-        if (key := ("mesh", shard_ranks)) not in self._groups:
-            replicas = dist.get_world_size() // shard_ranks
-            shape = (replicas, shard_ranks) if replicas > 1 else (shard_ranks,)
-            names = ("replicate", "shard") if replicas > 1 else None
-            self._groups[key] = init_device_mesh(
-                self.torch_device.type, shape, mesh_dim_names=names
-            )
-        return self._groups[key]
+        replicas = dist.get_world_size() // shard_ranks
+        if replicas == 1:
+            return self._mesh((shard_ranks,), None)
+        return self._mesh((replicas, shard_ranks), ("replicate", "shard"))
 
     def expert_mesh(self, shard_ranks: int, expert_ranks: int) -> DeviceMesh:
         """Return `mesh(shard_ranks)` with its shards divided further. It is a collective.
@@ -82,16 +73,13 @@ class Device:
         Consecutive ranks, which share a node, hold different experts. Along "shard", ranks split
         the same experts.
         """
-        if (key := (f"mesh of {expert_ranks} expert ranks", shard_ranks)) not in self._groups:
-            shape = (
-                dist.get_world_size() // shard_ranks,
-                shard_ranks // expert_ranks,
-                expert_ranks,
-            )
-            names = ("replicate", "shard", "expert")
-            self._groups[key] = init_device_mesh(
-                self.torch_device.type, shape, mesh_dim_names=names
-            )
+        shape = dist.get_world_size() // shard_ranks, shard_ranks // expert_ranks, expert_ranks
+        return self._mesh(shape, ("replicate", "shard", "expert"))
+
+    def _mesh(self, shape: tuple[int, ...], names: tuple[str, ...] | None) -> DeviceMesh:
+        if (key := ("mesh", shape)) not in self._groups:
+            kind = self.torch_device.type
+            self._groups[key] = init_device_mesh(kind, shape, mesh_dim_names=names)
         return self._groups[key]
 
     def subgroup(self, count: int, backend: str | None = None) -> Any:
@@ -101,9 +89,8 @@ class Device:
         """
         key = (backend or "", count)
         if count > 1 and key not in self._groups:
-            self._groups[key] = dist.new_subgroups(
-                count, timeout=timedelta(seconds=self.timeout_s), backend=backend
-            )[0]
+            timeout = timedelta(seconds=self.timeout_s)
+            self._groups[key], _ = dist.new_subgroups(count, timeout=timeout, backend=backend)
         return self._groups.get(key)
 
     @property
@@ -122,6 +109,24 @@ class Device:
     @cached_property
     def compiler(self) -> Compiler:
         return Compiler()
+
+    def measure_bandwidth(self, shard_ranks: int) -> float:
+        """Return the bytes per second that this rank sends in an all-gather. It is a collective.
+
+        It uses FSDP's own groups, and all of them at once, so it meets the links that training will
+        meet.
+        """
+        mesh = self.mesh(shard_ranks)
+        size = GATHERED_BYTES[self.torch_device.type] // shard_ranks
+        shard = torch.empty(size, dtype=torch.uint8, device=self.torch_device)
+        gathered = shard.new_empty(shard_ranks * size)
+
+        def gather() -> None:
+            dist.all_gather_single(gathered, shard, group=mesh.get_group(mesh.ndim - 1))
+            gathered[0].item()  # A GPU returns before it has finished, unless a value is read.
+
+        # The first gather also opens the connections, so only the fastest counts.
+        return (shard_ranks - 1) * size / min(timeit.repeat(gather, number=1, repeat=3))
 
     def free_bytes(self) -> float:
         """Return the GPU memory that the engine could take.
@@ -179,20 +184,16 @@ def tune_process(kind: str) -> None:
 def require_device(kind: str) -> None:
     """Raise a UserError with the likely causes if `kind` is cuda and torch cannot use a GPU."""
     if kind == "cuda" and not torch.cuda.is_available():
-        causes = (
-            " ".join(missing_gpu_causes(GpuInfo.here(os.environ), wanted=1))
-            or "Check nvidia-smi there."
+        causes = " ".join(missing_gpu_causes(GpuInfo.here(os.environ), wanted=1))
+        raise UserError(
+            f"torch cannot use a GPU on {socket.gethostname()}. "
+            f"{causes or 'Check nvidia-smi there.'} To train without one, set trainer.device=cpu."
         )
-        fix = "To train without one, set trainer.device=cpu."
-        raise UserError(f"torch cannot use a GPU on {socket.gethostname()}. {causes} {fix}")
 
 
 def measure_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Return the FLOP/s of the fastest of a few large matrix products."""
     size = MATRIX_SIZES[device.type]
     matrix = torch.randn(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
-    return (
-        2
-        * size**3
-        / min(timeit.repeat(lambda: (matrix @ matrix.T)[0, 0].item(), number=1, repeat=5))
-    )
+    seconds = timeit.repeat(lambda: (matrix @ matrix.T)[0, 0].item(), number=1, repeat=5)
+    return 2 * size**3 / min(seconds)

@@ -58,21 +58,21 @@ def prepare_node(device: str, may_use_vllm: bool, marker: Path, timeout_s: float
     has_vllm = has_vllm_for(device)
     if device == "cuda" and may_use_vllm and has_vllm:
         findings.append(check_compiler(timeout_s))
-    has_peers = int(os.environ["WORLD_SIZE"]) > 1
-    if (
-        device == "cuda"
-        and has_peers
-        and (size := shutil.disk_usage("/dev/shm").total) < SMALL_SHARED_MEMORY
-    ):
-        text = (
-            f"/dev/shm holds {size >> 20} MiB, too little for NCCL. Start the container with "
-            "--shm-size=16g."
-        )
-        findings.append(Finding("shared memory", "warn", text))
+    if device == "cuda" and int(os.environ["WORLD_SIZE"]) > 1:
+        findings += _shared_memory_findings()
     deadline = time.monotonic() + MARKER_WAIT_FRACTION * timeout_s
     while not os.access(marker, os.F_OK) and time.monotonic() < deadline:
         time.sleep(0.5)
     return NodeReport(installed_versions(), has_vllm, os.access(marker, os.F_OK), findings)
+
+
+def _shared_memory_findings() -> list[Finding]:
+    size = shutil.disk_usage("/dev/shm").total
+    text = (
+        f"/dev/shm holds {size >> 20} MiB, too little for NCCL. Start the container with "
+        "--shm-size=16g."
+    )
+    return [Finding("shared memory", "warn", text)] if size < SMALL_SHARED_MEMORY else []
 
 
 def has_vllm_for(device: str) -> bool:
@@ -131,26 +131,15 @@ def check_compiler(timeout_s: float) -> Finding:
     """Check that a C compiler can build against Python.h, as Triton does for its launchers."""
     need = "On a GPU, vLLM's Triton kernels need"
     instead = "or set actor_rollout_ref.rollout.name=hf"
-    if not (
-        compiler := shutil.which(os.environ.get("CC", ""))
-        or shutil.which("gcc")
-        or shutil.which("clang")
-    ):
+    candidates = map(shutil.which, (os.environ.get("CC", ""), "gcc", "clang"))
+    if not (compiler := next(filter(None, candidates), None)):
         fix = "Install gcc, load its module, point CC at one"
         return Finding("compiler", "fail", f"{need} a C compiler. {fix}, {instead}.")
     include = sysconfig.get_path("include", "posix_prefix")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "probe.c").write_text("#include <Python.h>\nint probe(void) { return 0; }\n")
-        command = [
-            compiler,
-            f"{folder}/probe.c",
-            "-shared",
-            "-fPIC",
-            f"-I{include}",
-            "-o",
-            f"{folder}/probe.so",
-        ]
-        error = _failure_of(command, timeout_s)
+        flags = "-shared", "-fPIC", f"-I{include}", "-o", f"{folder}/probe.so"
+        error = _failure_of([compiler, f"{folder}/probe.c", *flags], timeout_s)
     if error:
         fix = (
             f"Install python{sysconfig.get_python_version()}-dev"

@@ -43,8 +43,7 @@ class HostBuffers:
 
 
 def _pinned_like(tensors: Mapping[Hashable, Tensor]) -> dict[Hashable, Tensor]:
-    """Allocate a pinned buffer like each tensor: the largest first, each in the first block that it
-    fits."""
+    """Allocate a pinned buffer like each tensor: the largest first, in the first block it fits."""
     sizes = {
         key: math.ceil(tensor.nbytes / ALIGNMENT) * ALIGNMENT for key, tensor in tensors.items()
     }
@@ -53,10 +52,8 @@ def _pinned_like(tensors: Mapping[Hashable, Tensor]) -> dict[Hashable, Tensor]:
     buffers = {}
     for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
         tensor, size = tensors[key], sizes[key]
-        index = next(
-            (index for index, block in enumerate(free_blocks) if len(block) >= size),
-            len(free_blocks),
-        )
+        fitting = (index for index, block in enumerate(free_blocks) if len(block) >= size)
+        index = next(fitting, len(free_blocks))
         if index == len(free_blocks):
             wanted = max(size, min(BLOCK_BYTES, bytes_left // 2), ALIGNMENT)
             free_blocks.append(

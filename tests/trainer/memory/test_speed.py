@@ -10,7 +10,7 @@ from single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWork
 from tests.support.launches import ACTOR, config_with
 from trainer.memory.launch_plan import measure_speed
 from workers.device_worker import DeviceWorker
-from workers.runtime.bandwidth import GATHERED_BYTES
+from workers.runtime.device import GATHERED_BYTES
 
 
 class WithStoppedClock(DeviceWorker):

@@ -11,6 +11,7 @@ import transformers as tf
 
 from config.errors import UserError
 from tests.support.models import SIZES, architecture
+from workers.attention import flash as fused
 from workers.attention import kernels
 from workers.attention.choice import first_working_kernel
 from workers.batching.packing import Segments
@@ -66,15 +67,15 @@ def test_the_gpu_kernels_are_called_so_that_they_equal_sdpa(monkeypatch, has_sin
         v,
         cu_seqlens_q,
         cu_seqlens_k,
-        max_q,
-        max_k,
+        max_seqlen_q,
+        max_seqlen_k,
         *,
         softmax_scale,
         causal,
         window_size,
         return_attn_probs=False,
     ):
-        assert (causal, max_q, max_k, cu_seqlens_q.dtype) == (True, 5, 9, torch.int32)
+        assert (causal, max_seqlen_q, max_seqlen_k, cu_seqlens_q.dtype) == (True, 5, 9, torch.int32)
         options = cu_seqlens_q, cu_seqlens_k, softmax_scale, window_size[0]
         output = by_the_book(q, k, v, *options)
         return (output, log_sum_exp(q, k, *options), None) if return_attn_probs else output
@@ -99,9 +100,9 @@ def test_the_gpu_kernels_are_called_so_that_they_equal_sdpa(monkeypatch, has_sin
         return (output, log_sum_exp(q, k, *options)) if return_aux else output
 
     install_flash_attn(monkeypatch, flash)
-    monkeypatch.setattr(kernels, "varlen_attn", varlen)
+    monkeypatch.setattr(fused, "varlen_attn", varlen)
     monkeypatch.setattr("workers.attention.choice.PROBE_TOLERANCE", 1e-5)
-    for kernel in (kernels.flash_attn_kernel, kernels.varlen_kernel):
+    for kernel in (fused.flash_attn_kernel, fused.varlen_kernel):
         assert first_working_kernel([kernel], CPU, torch.float32, 8, has_sinks) is kernel
 
 
@@ -131,13 +132,15 @@ def test_bf16_on_a_cpu_keeps_large_scores_apart(monkeypatch, window, largest):
 
 
 def test_a_kernel_that_is_wrong_or_broken_is_passed_over(monkeypatch, messages):
-    install_flash_attn(
-        monkeypatch, lambda q, k, v, qs, ks, *_, **__: by_the_book(q, k, v, qs, ks, None, left=-1)
-    )
+    def without_window(q, k, v, cu_seqlens_q, cu_seqlens_k, **_):
+        return by_the_book(q, k, v, cu_seqlens_q, cu_seqlens_k, None, left=-1)
+
+    install_flash_attn(monkeypatch, without_window)
     # torch's has no CPU implementation.
-    candidates = [kernels.flash_attn_kernel, kernels.varlen_kernel]
+    candidates = [fused.flash_attn_kernel, fused.varlen_kernel]
     assert first_working_kernel(candidates, CPU, torch.float32, 8) is kernels.sdpa_kernel
     assert [line.split()[0] for line in messages.messages] == ["flash_attn_kernel", "varlen_kernel"]
+    assert "its output is off by" in messages.messages[0]
 
 
 @pytest.mark.parametrize("factor", [0, 1.1, 2])
@@ -160,7 +163,7 @@ def test_torchs_own_varlen_accepts_the_call(window):
         torch.empty(shape, device=meta, dtype=torch.bfloat16, requires_grad=True)
         for shape in shapes
     ]
-    output = kernels.varlen_kernel(*inputs, segments, kernels.Scores(0.1, window))
+    output = fused.varlen_kernel(*inputs, segments, kernels.Scores(0.1, window))
     assert [gradient.shape for gradient in torch.autograd.grad(output.sum(), inputs)] == shapes
 
 
