@@ -64,9 +64,8 @@ def main(arguments: list[str]) -> None:
         for config in load_jobs(options, setting_problems):
             print(printable("\n".join(memory_report(config))))
     elif options.only or options.fetch or options.rehearse:
-        action = {"config": config_report, "data": data_report}.get(
-            options.only, fetch if options.fetch else rehearse
-        )
+        action = {"config": config_report, "data": data_report}.get(options.only)
+        action = action or (fetch if options.fetch else rehearse)
         if options.only != "config":
             report_findings(use_writable_caches())
         jobs = load_jobs(options, (lambda _: ()) if options.fetch else setting_problems)
@@ -127,10 +126,8 @@ def fetch(config: Config) -> Iterator[str]:
     roles = roles_of(config.with_values({"algorithm.adv_estimator": "gae"}))
     for path, role in {role.model.path: role for role in reversed(roles.values())}.items():
         yield f"{path} is in {role.folder()}"
-    for adapter in dict.fromkeys(
-        filter(None, (role.model.lora_adapter_path for role in roles.values()))
-    ):
-        yield f"{adapter} is in {adapter_folder(adapter)}"
+    adapters = dict.fromkeys(role.model.lora_adapter_path for role in roles.values())
+    yield from (f"{adapter} is in {adapter_folder(adapter)}" for adapter in adapters if adapter)
 
 
 def memory_report(config: Config) -> Iterator[str]:

@@ -19,7 +19,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from config.errors import UserError
 from config.log import log
-from config.schema import PolicyModelConfig
+from config.schema import ACTOR_ROLE, PolicyModelConfig
 from config.secrets import resolved
 from rollout.models.files import is_available_offline, model_folder
 from rollout.models.meta_model import build_meta_model, read_architecture, stored_tensors
@@ -75,13 +75,13 @@ def main(arguments: list[str]) -> None:
     checkpoint = _find_checkpoint(options.checkpoint.expanduser().absolute())
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists already. Name a new folder.")
-    adapter = checkpoint.folder / "actor" / ADAPTER_FOLDER
+    adapter = checkpoint.folder / ACTOR_ROLE / ADAPTER_FOLDER
     if options.adapter and not adapter.is_dir():
         raise UserError(
             f"{checkpoint.folder} holds no adapter, since all weights were trained. Leave that "
             "flag out."
         )
-    if not (checkpoint.holds_weights_of("actor") or adapter.is_dir()):
+    if not (checkpoint.holds_weights_of(ACTOR_ROLE) or adapter.is_dir()):
         raise UserError(
             f"{checkpoint.folder} holds no shards. Its model, if it saved one, is in "
             f"{MODEL_FOLDER}."
@@ -111,7 +111,7 @@ def _export_model(
     checkpoint: Checkpoint, base: str | None, trusts_code: bool, dtype: torch.dtype, out: Path
 ) -> None:
     """Write the actor's full weights to `out`. A LoRA adapter is merged into its base model."""
-    actor = checkpoint.folder / "actor"
+    actor = checkpoint.folder / ACTOR_ROLE
     model = PolicyModelConfig(base or _model_settings(checkpoint)["path"], trusts_code)
     architecture = read_architecture(actor / DESCRIPTION, model)
     tokenizer = Tokenizer(actor / DESCRIPTION, model)
@@ -119,12 +119,9 @@ def _export_model(
     meta_model, source = build(), None
     if (actor / ADAPTER_FOLDER).is_dir():
         source = _source(checkpoint, model.path)
-        adapter = Adapter(
-            meta_model, dataclasses.replace(model, lora_adapter_path=str(actor / ADAPTER_FOLDER))
-        )
-        blocks: Iterable[Block] = [
-            file_weights(meta_model, source, adapter, checkpoint_names=False)
-        ]
+        with_adapter = dataclasses.replace(model, lora_adapter_path=str(actor / ADAPTER_FOLDER))
+        adapter = Adapter(meta_model, with_adapter)
+        weights = file_weights(meta_model, source, adapter, checkpoint_names=False)
     else:
         reader = ShardReader(actor / SHARDS)
         stored = reader.read_metadata().state_dict_metadata
@@ -132,11 +129,11 @@ def _export_model(
         try:
             source = _source(checkpoint, model.path)
         except UserError as error:
-            if base or any(f"model/{name}" not in stored for name in stored_tensors(meta_model)):
+            if base or any(MODEL + name not in stored for name in stored_tensors(meta_model)):
                 raise
             log.warning("warning: %s\n%s", error, WITHOUT_SOURCE)
             blocks = (revert_weight_conversion(meta_model, dict(block)).items() for block in blocks)
-    weights = itertools.chain.from_iterable(blocks)
+        weights = itertools.chain.from_iterable(blocks)
     describe = functools.partial(write_description, model, tokenizer, dtype)
     write_model(in_layout_of(source, build(), weights) if source else weights, describe, out)
 
@@ -164,7 +161,7 @@ def _refuse_links_out_of(folder: Path) -> None:
     # In the hub's cache, every file is a link into one folder of blobs.
     beside_record = (folder / RECORD).resolve().parent
     home = beside_record if beside_record.name == "blobs" else folder.resolve()
-    for copied in (folder / "actor" / DESCRIPTION, folder / "actor" / ADAPTER_FOLDER):
+    for copied in (folder / ACTOR_ROLE / DESCRIPTION, folder / ACTOR_ROLE / ADAPTER_FOLDER):
         for path in copied.rglob("*"):
             if not path.resolve().is_relative_to(home):
                 raise UserError(
@@ -181,7 +178,7 @@ def _source(checkpoint: Checkpoint, path: str) -> Path:
             f"The run started from {path}, which is not on this machine. Name it with --base."
         )
     folder = model_folder(resolved(path), "--base")
-    if fingerprint(folder) != checkpoint.record.fingerprints["actor"]:
+    if fingerprint(folder) != checkpoint.record.fingerprints[ACTOR_ROLE]:
         raise UserError(
             f"{path} has other weights than the run started from. Name those with --base."
         )
@@ -189,9 +186,9 @@ def _source(checkpoint: Checkpoint, path: str) -> Path:
 
 
 def _find_checkpoint(path: Path) -> Checkpoint:
-    path = path.parent if path.name == "actor" else path
+    path = path.parent if path.name == ACTOR_ROLE else path
     try:
-        return newest_checkpoint(path, ["actor"]) or Checkpoint.open(path, ["actor"])
+        return newest_checkpoint(path, [ACTOR_ROLE]) or Checkpoint.open(path, [ACTOR_ROLE])
     except DamagedCheckpointError as error:
         raise UserError(
             f"{error}. Name a complete global_step_<N> folder, or a run folder."
@@ -207,11 +204,10 @@ def _checkpoint_blocks(
     """
     in_towers = tower_prefixes(meta_model)
     for block in stored_blocks(meta_model):
-        keys = {name: stored_key(f"model/{name}", stored) for name in block}
         keys = {
             name: key
-            for name, key in keys.items()
-            if key in stored or not name.startswith(in_towers)
+            for name in block
+            if (key := stored_key(MODEL + name, stored)) in stored or not name.startswith(in_towers)
         }
         # Rounding to the nearest would lose the small updates of weights that are not dithered.
         is_dithered = DITHERED + MODEL in stored

@@ -68,9 +68,7 @@ def test_the_plan_allows_no_more_sequences_than_recurrent_states_fit():
     network = build_meta_model(
         tf.Qwen3_5TextConfig(hidden_size=2560, intermediate_size=9216), torch.bfloat16
     )
-    planner = Planner(
-        roles_of, {"actor": Shape.of(network)}, Hardware(devices=8, memory=24 * 2**30)
-    )
+    planner = Planner(roles_of, {"actor": Shape(network)}, Hardware(devices=8, memory=24 * 2**30))
     plan = config_with("algorithm.adv_estimator=grpo", f"{ROLLOUT}.gpu_memory_utilization=0.7")
     # Each of 24 layers holds 32 matrices of 128 by 128 in fp32.
     assert planner.estimate(plan).state_bytes == 48 * 2**20

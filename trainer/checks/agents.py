@@ -1,6 +1,7 @@
 """Check a run's agent and tools against its chat template, without running an episode."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 from config.errors import first_line
 from config.findings import Finding
@@ -13,13 +14,13 @@ from trainer.data.image_processing import ImageProcessing
 from trainer.episodes.agent_setup import DEFAULT_FORMAT
 
 FORMAT_KEY = f"{ROLLOUT}.multi_turn.format"
+Status = Literal["pass", "warn", "fail"]
 
 
 def agent_findings(
     config: Config, schemas: Schemas | None, tokenizer: Tokenizer, is_launch: bool
 ) -> Iterator[Finding]:
-    """Check that the agent loads, that the chat template can show tools, and that their calls can
-    be read."""
+    """Check that the agent loads, and that the chat template's tools and calls can be used."""
     rollout, data, agent = config.rollout, config.data, config.rollout.agent
     if agent.is_custom:
         # Only these runs should import the web server.
@@ -28,11 +29,8 @@ def agent_findings(
         Launcher(agent, "", config.reward.startup_timeout_s).close()
         yield Finding("agents", "pass", "The agent can be started.")
     if rollout.has_agents and agent.images and not ImageProcessing.of(tokenizer, data):
-        yield Finding(
-            "agents",
-            "fail",
-            f"{config.model.path} takes no images. Turn {ROLLOUT}.agent.images off.",
-        )
+        text = f"{config.model.path} takes no images. Turn {ROLLOUT}.agent.images off."
+        yield Finding("agents", "fail", text)
     if not schemas:
         return
     names = [schema["function"]["name"] for schema in schemas]
@@ -45,12 +43,8 @@ def agent_findings(
         if "OUTPUT" not in tokenizer.backend.decode(tool_turn):
             raise ValueError("it leaves it out")
     except Exception as error:  # A template is a program, and may raise anything.
-        fix = f"Set {MODEL}.custom_chat_template."
-        yield Finding(
-            "tools",
-            "fail",
-            f"The chat template cannot write a tool's message: {first_line(error)}. {fix}",
-        )
+        text = f"The chat template cannot write a tool's message: {first_line(error)}."
+        yield Finding("tools", "fail", f"{text} Set {MODEL}.custom_chat_template.")
         return
     if data.system_prompt or all(name in prompt for name in names):
         yield Finding("tools", "pass", ", ".join(names))
@@ -60,41 +54,31 @@ def agent_findings(
             "tools", "warn", f"The chat template does not show the model its tools. {fix}"
         )
     call = written_call(tokenizer, variables)
-    yield _format_finding(rollout.multi_turn.format, call, is_launch or bool(data.system_prompt))
+    may_assume = is_launch or bool(data.system_prompt)
+    yield Finding("tools", *_judge_format(rollout.multi_turn.format, call, may_assume))
 
 
-def _format_finding(chosen: str | None, call: str | None, may_assume: bool) -> Finding:
+def _judge_format(chosen: str | None, call: str | None, may_assume: bool) -> tuple[Status, str]:
     """Compare the user's format with the template's `call`.
 
     With neither, the default holds if `may_assume` is set.
     """
-    found, known = call and format_of(call), ", ".join(tool_parsers())
+    found = call and format_of(call)
+    known = ", ".join(tool_parsers())
     if chosen and found and tool_parsers()[chosen] is not tool_parsers()[found]:
-        text = f"{FORMAT_KEY} is {chosen}, but the chat template writes calls as {found}."
-        return Finding(
-            "tools",
-            "warn",
-            f"{text} Remove the key, unless the model has learnt to write {chosen}.",
+        return "warn", (
+            f"{FORMAT_KEY} is {chosen}, but the chat template writes calls as {found}. Remove the "
+            f"key, unless the model has learnt to write {chosen}."
         )
     if chosen or found:
-        return Finding("tools", "pass", f"Calls are read as {chosen or found}.")
+        return "pass", f"Calls are read as {chosen or found}."
     if call:
-        text = (
+        return "fail", (
             "No parser reads the tool calls that the chat template writes, such as "
-            f"{call.strip()!r:.200}."
-        )
-        return Finding(
-            "tools",
-            "fail",
-            f"{text} Add one with register_tool_parser, or set {FORMAT_KEY}: {known}.",
+            f"{call.strip()!r:.200}. Add one with register_tool_parser, or set {FORMAT_KEY}: "
+            f"{known}."
         )
     text = "The chat template writes no tool calls, so their format is not known"
     if may_assume:
-        return Finding(
-            "tools",
-            "warn",
-            f"{text}. They are read as {DEFAULT_FORMAT}, unless you set {FORMAT_KEY}.",
-        )
-    return Finding(
-        "tools", "fail", f"{text}. Set {FORMAT_KEY} to the one that the model has learnt: {known}."
-    )
+        return "warn", f"{text}. They are read as {DEFAULT_FORMAT}, unless you set {FORMAT_KEY}."
+    return "fail", f"{text}. Set {FORMAT_KEY} to the one that the model has learnt: {known}."

@@ -29,16 +29,13 @@ def expert_problems(config: Config, roles: Roles, name: str, network: Any) -> It
     if name == ACTOR_ROLE:
         sizes[f"{ROLLOUT}.{EXPERT_PARALLEL}"] = config.rollout.expert_parallel_size
     for key, size in sizes.items():
+        setting = f"{config.given.get(key, key)}={size}"
         if size > 1 and not experts:
-            yield (
-                f"{config.given.get(key, key)}={size} divides experts, but {is_dense}. Remove the "
-                "key."
-            )
+            yield f"{setting} divides experts, but {is_dense}. Remove the key."
         elif experts % size:
-            spelling = config.given.get(key, key)
             yield (
-                f"{spelling}={size} does not divide the {experts} experts of {role.model.path}. "
-                "Choose a divisor."
+                f"{setting} does not divide the {experts} experts of {role.model.path}. Choose a "
+                "divisor."
             )
     if role.router_replay != "disabled" and (not experts or choices_per_token(network.config) < 2):
         cause = f"{role.model.path} gives a token only one" if experts else is_dense

@@ -51,20 +51,16 @@ def load_inputs(config: Config) -> Inputs:
 def _file_problems(config: DataConfig) -> Iterator[str]:
     if config.custom_cls.path:
         return
-    for key, patterns in (
-        ("data.train_files", config.train_files),
-        ("data.val_files", config.val_files),
-    ):
-        for pattern in patterns:
+    for name in ("train_files", "val_files"):
+        for pattern in getattr(config, name):
             try:
-                find_files(pattern, key)
+                find_files(pattern, f"data.{name}")
             except UserError as error:
                 yield from error.problems
 
 
 def scorer_problems(config: RewardConfig, *prompt_sets: PromptSet) -> Iterator[str]:
-    """Yield a problem for each of the first data sources that nothing can score, and count the
-    rest."""
+    """Yield a problem for the first data sources that nothing can score, and count the rest."""
     if config.is_custom:
         return
     locations: dict[str, str] = {}

@@ -14,7 +14,7 @@ from config.schema import TrainerConfig
 from single_controller.base.gpus import GpuInfo, missing_gpu_causes
 from tandem_internal.machine import usable_cores, usable_memory
 from workers.runtime.caches import use_writable_caches
-from workers.runtime.node import check_compiler, check_flash_attn, installed_versions
+from workers.runtime.node import check_compiler, check_flash_attn, listed_versions
 
 RELEVANT_VARIABLE = re.compile(r"(CUDA|NCCL|GLOO|RAY|VLLM|HF|WANDB|TORCH|PYTORCH|TRITON|OMP)_")
 # Only these variables are shown with their values, since any other may hold a secret.
@@ -24,13 +24,8 @@ SAFE_TO_SHOW = re.compile(
 
 
 def package_findings() -> Iterator[Finding]:
-    """Yield the installed versions, and a warning for each package outside the range that Tandem
-    requires."""
-    yield Finding(
-        "packages",
-        "pass",
-        ", ".join(f"{name} {version}" for name, version in installed_versions().items()),
-    )
+    """Yield the installed versions, and a warning for each that Tandem does not allow."""
+    yield Finding("packages", "pass", listed_versions())
     with suppress(metadata.PackageNotFoundError):  # Tandem may run from a folder.
         for wanted in map(Requirement, metadata.requires("tandem") or ()):
             if wanted.marker and not wanted.marker.evaluate({"extra": "vllm"}):
@@ -46,8 +41,7 @@ def package_findings() -> Iterator[Finding]:
 
 
 def installation_findings() -> Iterator[Finding]:
-    """Yield the findings about this machine, its packages, GPUs, compiler, caches and environment
-    variables."""
+    """Yield the findings on this machine: its packages, GPUs, compiler, caches and variables."""
     machine = (
         f"{platform.platform()}, {usable_cores()} core(s) and {usable_memory() / 2**30:.0f} GiB "
         "for this process"

@@ -1,6 +1,7 @@
 """Check that the models of a launch suit it and each other. No weights are loaded."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from rollout.models.specs import spec_of
 from rollout.tokenizer import Tokenizer
 from trainer.checks.experts import asks_for_experts, expert_problems
 from trainer.checks.output import ParameterCounts
+from trainer.memory.shape import parameter_count
 from trainer.storage.resume import fingerprint
 from workers.models.adapter import Adapter
 from workers.models.adapter_files import StoredAdapter
@@ -43,11 +45,9 @@ def model_problems(config: Config, roles: Roles, tokenizer: Tokenizer) -> Iterat
             yield from expert_problems(config, roles, name, _meta_model(name, role))
     length, window = config.context_length, context_window(text)
     if window and length > window:
-        limit = (
-            "data.max_length"
-            if config.supervised
-            else "data.max_prompt_length + data.max_response_length"
-        )
+        limit = "data.max_prompt_length + data.max_response_length"
+        if config.supervised:
+            limit = "data.max_length"
         # A multimodal model ignores the key at the top of its config.
         part = "" if text is actor else "text_config."
         yield (
@@ -111,10 +111,8 @@ def _vocabulary_problems(name: str, role: Role, tokenizer: Tokenizer) -> Iterato
 
 def _reward_model_problems(role: Role) -> Iterator[str]:
     architecture, start = role.architecture(), f"{role.keys.path}: {role.model.path}"
-    if any(
-        name.endswith(("CausalLM", "LMHeadModel", "Generation"))
-        for name in architecture.architectures or ()
-    ):
+    classes = architecture.architectures or ()
+    if any(name.endswith(("CausalLM", "LMHeadModel", "Generation")) for name in classes):
         yield (
             f"{start} writes text, and is no sequence classifier. To let it judge, see "
             "examples/judge."
@@ -131,11 +129,9 @@ def _reward_model_problems(role: Role) -> Iterator[str]:
 def measure(name: str, role: Role) -> ParameterCounts:
     """Count a model's parameters. Raise unless it can be built, with its adapter."""
     meta_model = _meta_model(name, role)
-    parameters = sum(parameter.numel() for parameter in meta_model.parameters())
-    return ParameterCounts(
-        parameters,
-        Adapter(meta_model, role.model).parameter_count if role.model.uses_lora else parameters,
-    )
+    total = parameter_count(meta_model)
+    trained = Adapter(meta_model, role.model).parameter_count if role.model.uses_lora else total
+    return ParameterCounts(total, trained)
 
 
 def _meta_model(name: str, role: Role) -> Any:
@@ -151,48 +147,39 @@ def _meta_model(name: str, role: Role) -> Any:
 
 
 def override_findings(role: Role) -> Iterator[Finding]:
-    """Warn of overrides at the top of a multimodal model's config, where its language model ignores
-    them."""
+    """Warn of overrides at the top of a multimodal config, which its language model ignores."""
     text = getattr(role.architecture(), "text_config", None) if role.model.override_config else None
     for name, value in role.model.override_config.items():
         if getattr(text, name, value) != value:
             problem = (
-                f"override_config.{name} does not reach the language model of {role.model.path}."
+                f"override_config.{name} does not reach the language model of {role.model.path}. "
+                f"Set override_config.text_config.{name} instead."
             )
-            yield Finding(
-                "model", "warn", f"{problem} Set override_config.text_config.{name} instead."
-            )
+            yield Finding("model", "warn", problem)
 
 
 def adapter_findings(model: ModelConfig) -> Iterator[Finding]:
-    """Check an adapter's base model by its record, since two models of one family can have the same
-    shapes."""
+    """Check an adapter's base model by its record, since two models can have equal shapes."""
     adapter = StoredAdapter(model.lora_adapter_path or "")
     base = str(adapter.settings.get("base_model_name_or_path") or model.path)
     if base == model.path:
         return
     text = f"lora_adapter_path: {adapter.folder} was trained on {base}"
-    if all(map(_has_weights_here, (base, model.path))):
-        if (
-            len(
-                {
-                    fingerprint(model_folder(path, "lora_adapter_path"))
-                    for path in (base, model.path)
-                }
-            )
-            > 1
-        ):
-            fix = (
-                "Start from that model or, if you mean it, change base_model_name_or_path in "
-                f"{ADAPTER_SETTINGS}."
-            )
-            yield Finding("model", "fail", f"{text}, and {model.path} has other weights. {fix}")
-    elif Path(base).name != Path(model.path).name:
-        yield Finding("model", "warn", f"{text}. Make sure that {model.path} is that model.")
+    fingerprints = _fingerprint_here(base), _fingerprint_here(model.path)
+    if None in fingerprints:
+        if Path(base).name != Path(model.path).name:
+            yield Finding("model", "warn", f"{text}. Make sure that {model.path} is that model.")
+    elif len(set(fingerprints)) > 1:
+        fix = (
+            "Start from that model or, if you mean it, change base_model_name_or_path in "
+            f"{ADAPTER_SETTINGS}."
+        )
+        yield Finding("model", "fail", f"{text}, and {model.path} has other weights. {fix}")
 
 
-def _has_weights_here(path: str) -> bool:
-    try:
-        return is_available_offline(path) and bool(model_folder(path, "lora_adapter_path"))
-    except UserError:
-        return False
+def _fingerprint_here(path: str) -> str | None:
+    """Return the fingerprint of a model's weights, or None unless they are on this machine."""
+    with suppress(UserError):
+        if is_available_offline(path):
+            return fingerprint(model_folder(path, "lora_adapter_path"))
+    return None

@@ -23,11 +23,8 @@ def folder_finding(config: Config, roles: Roles, sizes: dict[str, ParameterCount
     """Compare the free space with the checkpoints and the final model of the roles in `sizes`."""
     folder = config.trainer.run_folder
     if not is_writable(folder):
-        return Finding(
-            "folder",
-            "fail",
-            f"trainer.default_local_dir: cannot write to {folder}. Choose another.",
-        )
+        text = f"trainer.default_local_dir: cannot write to {folder}. Choose another."
+        return Finding("folder", "fail", text)
     final_model = BYTES_PER_PARAMETER["hf_model"] * sizes[ACTOR_ROLE].total if sizes else 0
     checkpoint = (
         _checkpoint_bytes(roles, sizes) if sizes and config.trainer.keeps_checkpoints else 0
@@ -35,8 +32,8 @@ def folder_finding(config: Config, roles: Roles, sizes: dict[str, ParameterCount
     free = shutil.disk_usage(nearest_existing(folder)).free
     text = (
         f"{folder} has {free / 2**30:,.1f} GiB free; a checkpoint takes {checkpoint / 2**30:,.1f} "
+        f"and the final model {final_model / 2**30:,.1f}."
     )
-    text += f"and the final model {final_model / 2**30:,.1f}."
     # The oldest checkpoint is deleted only once its successor is complete.
     if free >= final_model + checkpoint * ((config.trainer.checkpoints_kept or 1) + 1):
         return Finding("folder", "pass", text)
@@ -56,8 +53,7 @@ def _checkpoint_bytes(roles: Roles, sizes: dict[str, ParameterCounts]) -> int:
         if role.follows:  # Its weights are saved beside those that it follows.
             contents[role.follows] = [*contents[role.follows], "model"]
     return sum(
-        BYTES_PER_PARAMETER[part]
-        * (sizes[name].total if part == "hf_model" else sizes[name].trained)
-        for name, parts in contents.items()
-        for part in parts
+        BYTES_PER_PARAMETER[part] * (size.total if part == "hf_model" else size.trained)
+        for name, size in sizes.items()
+        for part in contents.get(name, ())
     )

@@ -32,20 +32,15 @@ def reward_findings(
     if config.reward_model.enable and splits[0].has_only_rules:
         text = (
             "Every training row has reward_model.style=rule, so the reward model scores them all, "
-            "as in verl."
+            "as in verl. To mix, give the rows that are meant for it the style model."
         )
-        yield Finding(
-            "reward", "warn", f"{text} To mix, give the rows that are meant for it the style model."
-        )
+        yield Finding("reward", "warn", text)
     if config.reward_model.enable and config.custom_reward_function.path:
         yield _function_beside_model_finding(splits)
     trial = _trial_finding(config, pool, splits)
     if trial.status == "fail" and has_own_agent:
-        trial = Finding(
-            "reward",
-            "warn",
-            f"{trial.text} That is expected if it reads what an episode leaves behind.",
-        )
+        note = "That is expected if it reads what an episode leaves behind."
+        trial = Finding("reward", "warn", f"{trial.text} {note}")
     yield trial
     if _looks_for_the_prompt(config, pool, splits[0] if len(splits[0]) else splits[1]):
         text = (
@@ -60,9 +55,8 @@ def _function_beside_model_finding(splits: tuple[PromptSet, PromptSet]) -> Findi
     """Say which rows the custom function scores, since it leaves out those of the reward model."""
     cure = "To add its score to the reward model's, name it in reward.functions instead."
     training, validation = splits
-    if "rule" not in validation.store.styles and (
-        "rule" not in training.store.styles or training.has_only_rules
-    ):
+    trains_on_rules = "rule" in training.store.styles and not training.has_only_rules
+    if not (trains_on_rules or "rule" in validation.store.styles):
         text = (
             "custom_reward_function would never be called, since the reward model scores every row."
         )
@@ -90,9 +84,8 @@ def _trial_finding(
         )
         return Finding("reward", "pass", text)
     example, cause = failed[0]
-    is_tolerated = len(failed) < len(examples) or (
-        config.failure_score is not None and not cause.kind
-    )
+    has_failure_score = config.failure_score is not None and not cause.kind
+    is_tolerated = len(failed) < len(examples) or has_failure_score
     frames = [f" ({line.strip()})" for line in cause.splitlines() if line.startswith('  File "')]
     cure = "Make it score any text, or raise tandem.PolicyError for a response that it cannot read."
     text = (
@@ -104,8 +97,7 @@ def _trial_finding(
 
 
 def _looks_for_the_prompt(config: RewardConfig, pool: RewardClient, rows: PromptSet) -> bool:
-    """Return whether a function that reads <answer> tags would silently give every response the
-    same score."""
+    """Return whether a function that reads <answer> tags would score all responses alike."""
     custom = config.custom_reward_function
     files = (
         [custom.path] if custom.path else [entry.rpartition(":")[0] for entry in config.functions]
@@ -131,8 +123,5 @@ def _looks_for_the_prompt(config: RewardConfig, pool: RewardClient, rows: Prompt
 def _texts_in(value: Any) -> list[str]:
     if not isinstance(value, dict | list):
         return [str(value)]
-    return [
-        text
-        for item in (value.values() if isinstance(value, dict) else value)
-        for text in _texts_in(item)
-    ]
+    items = value.values() if isinstance(value, dict) else value
+    return [text for item in items for text in _texts_in(item)]

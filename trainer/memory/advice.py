@@ -1,5 +1,6 @@
 """Tell the user what the memory plan chose, and which settings would fit or run faster."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,7 @@ from config.schema import ACTOR_ROLE, ROLLOUT, ULYSSES, Config
 from trainer.memory.budgets import forward_budget_keys, update_budget_keys
 from trainer.memory.estimate import HEADROOM
 from trainer.memory.plan import GPU_MEMORY_UTILIZATION, Planner, offload_keys, planned_keys
+from trainer.memory.shape import SUGGESTED_LORA_RANK
 from workers.roles import loaded_roles, trained_roles
 from workers.runtime.device import GIB
 
@@ -22,19 +24,13 @@ LAST_RESORT = (
 
 
 def report(planner: Planner, config: Config) -> Iterator[str]:
-    """Yield the lines of the doctor's memory report: the estimate by phase, the chosen settings,
-    and advice."""
+    """Yield the doctor's memory report: the estimate by phase, the chosen settings, and advice."""
     plan, hardware = planner.fastest(config), planner.hardware
     estimate = planner.estimate(plan)
-    others = (
-        f" that train and {config.rollout.devices} that generate, each"
-        if config.has_separate_engines
-        else ""
-    )
-    yield (
-        f"An estimate for {hardware.devices} device(s){others} of {hardware.memory / GIB:g} GiB, "
-        "in GiB:"
-    )
+    devices = f"{hardware.devices} device(s)"
+    if config.has_separate_engines:
+        devices += f" that train and {config.rollout.devices} that generate, each"
+    yield f"An estimate for {devices} of {hardware.memory / GIB:g} GiB, in GiB:"
     per_node = hardware.devices // config.trainer.nnodes
     host = {name: size * per_node for name, size in estimate.host_bytes().items()}
     for phase, parts in (estimate.phases() | {"host, per node": host}).items():
@@ -50,8 +46,7 @@ def report(planner: Planner, config: Config) -> Iterator[str]:
 
 
 def cache_summary(planner: Planner, plan: Config) -> str:
-    """Return a sentence that compares the size of an engine's KV cache with what a step asks of
-    it."""
+    """Return a sentence that compares an engine's KV cache with what a step asks of it."""
     cached = planner.estimate(plan).cached_sequences
     count = f"{cached:.1f}" if cached < 10 else f"{cached:,.0f}"
     return (
@@ -61,8 +56,7 @@ def cache_summary(planner: Planner, plan: Config) -> str:
 
 
 def advice(planner: Planner, config: Config) -> Iterator[str]:
-    """Yield suggestions if the launch is unlikely to fit, or if other values than the user's would
-    run faster."""
+    """Yield suggestions if the launch is unlikely to fit, or if other values would run faster."""
     keys = planned_keys(planner.declare_roles(config))
     unset = config.with_values(dict.fromkeys(keys))
     plan, best_plan = planner.fastest(config), planner.fastest(unset)
@@ -81,9 +75,8 @@ def advice(planner: Planner, config: Config) -> Iterator[str]:
             f"The launch {verdict}, whatever the budget and offload. What should fit: "
             f"{changes or LAST_RESORT}."
         )
-    if (fits or is_tight) and config.needs_engine:
-        yield from _tensor_parallel_advice(planner, config, plan)
     if fits or is_tight:
+        yield from _tensor_parallel_advice(planner, config, plan)
         yield from _traffic_advice(planner, config, plan)
 
 
@@ -123,11 +116,9 @@ def _is_faster(planner: Planner, plan: Config, other: Config) -> bool:
 
 
 def _parallel_sizes(planner: Planner, devices: int) -> list[int]:
-    """Return the tensor- or sequence-parallel sizes that divide both the devices and the attention
-    heads."""
-    return [
-        size for size in (2, 4, 8) if devices % size == planner.shapes[ACTOR_ROLE].heads % size == 0
-    ]
+    """Return the tensor- or sequence-parallel sizes that divide the devices and the heads."""
+    common = math.gcd(devices, planner.shapes[ACTOR_ROLE].heads)
+    return [size for size in (2, 4, 8) if common % size == 0]
 
 
 def _tensor_parallel_advice(planner: Planner, config: Config, plan: Config) -> Iterator[str]:
@@ -135,21 +126,19 @@ def _tensor_parallel_advice(planner: Planner, config: Config, plan: Config) -> I
 
     It costs communication per layer.
     """
+    if not config.needs_engine or config.rollout.name == "hf":
+        return
     nodes = config.rollout.nnodes if config.has_separate_engines else config.trainer.nnodes
-    kv_heads, per_node = (
-        planner.shapes[ACTOR_ROLE].kv_heads,
-        planner.engine_devices(config) // nodes,
-    )
+    per_node = planner.engine_devices(config) // nodes
+    kv_heads = planner.shapes[ACTOR_ROLE].kv_heads
 
     def cached_fraction(candidate: Config) -> float:
         """Return the cached fraction of the sequences in flight.
 
         Half is enough, as most end far below the limit.
         """
-        return min(
-            0.5,
-            planner.estimate(candidate).cached_sequences / planner.sequences_in_flight(candidate),
-        )
+        cached = planner.estimate(candidate).cached_sequences
+        return min(0.5, cached / planner.sequences_in_flight(candidate))
 
     plans = [
         planner.fastest(config.with_values({TENSOR_PARALLEL: size}))
@@ -158,10 +147,8 @@ def _tensor_parallel_advice(planner: Planner, config: Config, plan: Config) -> I
         and (kv_heads % size == 0 or size % kv_heads == 0)
     ]
     best_fraction = max(map(cached_fraction, plans), default=0)
-    if config.rollout.name != "hf" and best_fraction > 1.5 * cached_fraction(plan):
-        best = next(
-            candidate for candidate in plans if cached_fraction(candidate) >= 0.9 * best_fraction
-        )
+    if best_fraction > 1.5 * cached_fraction(plan):
+        best = next(one for one in plans if cached_fraction(one) >= 0.9 * best_fraction)
         yield (
             "The engine's KV cache is too small for a step, so generation will be slow. With "
             f"{TENSOR_PARALLEL}={best.value(TENSOR_PARALLEL)} it holds "
@@ -190,30 +177,25 @@ def _traffic_advice(planner: Planner, config: Config, plan: Config) -> Iterator[
 
 def _changes_that_fit(planner: Planner, config: Config, headroom: float) -> Iterator[str]:
     """Yield, for each kind of change, the smallest one that makes the launch fit."""
-    shapes, devices = planner.shapes, planner.hardware.devices
+    devices = planner.hardware.devices
     length_key = "data.max_length" if config.supervised else "data.max_response_length"
     roles = loaded_roles(planner.declare_roles(config))
     trained = [role.keys for role in trained_roles(roles).values()]
-    ulysses_sizes = (
-        _parallel_sizes(planner, devices)
-        if all(shape.is_packable for shape in shapes.values())
-        else []
-    )
+    is_packable = all(shape.is_packable for shape in planner.shapes.values())
+    ulysses_sizes = _parallel_sizes(planner, devices) if is_packable else []
+    engine_sizes = _parallel_sizes(planner, planner.engine_devices(config))
     sharded = [role.keys.fsdp for role in roles.values() if not role.runs_within]
     kinds: list[list[dict[str, Any]]] = [
         [{f"{section}.{ULYSSES}": size for section in sharded} for size in ulysses_sizes],
-        [
-            {TENSOR_PARALLEL: size}
-            for size in _parallel_sizes(planner, planner.engine_devices(config))
-        ],
+        [{TENSOR_PARALLEL: size} for size in engine_sizes],
         [{length_key: max(config.value(length_key) // factor, 2)} for factor in (2, 4, 8)],
         [{f"{keys.fsdp}.model_dtype": "bf16" for keys in trained}],
-        [{f"{keys.model}.lora_rank": 32 for keys in trained}],
+        [{f"{keys.model}.lora_rank": SUGGESTED_LORA_RANK for keys in trained}],
         [{f"{roles[ACTOR_ROLE].keys.fsdp}.offload_policy": True}],
     ]
 
     def fits(values: dict[str, Any], count: int) -> bool:
-        other = planner.with_devices(count)
+        other = planner.with_hardware(devices=count)
         return other.estimate(other.fastest(config.with_values(values))).fits(headroom)
 
     if factor := next((factor for factor in (2, 4, 8) if fits({}, devices * factor)), None):

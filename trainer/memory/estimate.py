@@ -61,9 +61,13 @@ def total_bytes(parts: Parts) -> float:
     return sum(parts.values())
 
 
+def has_awake_engine(config: Config) -> bool:
+    """Return whether an engine holds its memory on the models' devices while they train."""
+    return config.has_colocated_engines and not config.rollout.free_cache_engine
+
+
 class ModelMemory:
-    """The memory that one role's model takes on a device: while idle, in a forward pass, and in an
-    update."""
+    """What one model takes on a device: while idle, in a forward pass, and in an update."""
 
     def __init__(self, role: Role, shape: Shape, config: Config, hardware: Hardware) -> None:
         self.role = role
@@ -71,30 +75,32 @@ class ModelMemory:
         self._config = config
         self._itemsize = hardware.itemsize
         self._head = SIZES[hardware.kind]
+        self._vocab_size = shape.vocab_size if role.kind == "policy" else 0
         self._fsdp = fsdp = role.fsdp
         self._ranks = fsdp.shard_ranks(hardware.devices)
-        self._gathers = shape.on_expert_rank(fsdp.expert_ranks)
+        # A rank never gathers the experts that the other ranks of its group hold.
+        elsewhere = shape.expert_parameters - shape.expert_parameters // fsdp.expert_ranks
+        self._gathered_block = shape.block_parameters - elsewhere
+        self._gathered_model = shape.parameters - shape.expert_layers * elsewhere
         is_lora = role.model.uses_lora
         in_bf16 = isinstance(fsdp, FsdpConfig) and fsdp.trains_in_bf16 and not is_lora
         trainable = shape.adapter_parameters if is_lora else shape.parameters
         self._trained = 0 if role.frozen else trainable
         self._master_itemsize = 2 if in_bf16 else FP32
         frozen = shape.parameters if is_lora or role.frozen else 0
-        self.weights = (
-            frozen * hardware.itemsize + self._trained * self._master_itemsize
-        ) / self._ranks
+        total = frozen * hardware.itemsize + self._trained * self._master_itemsize
+        self.weights = total / self._ranks
         # Two moments and the Kahan compensation in bf16, or two moments in fp32.
         state_bytes = 6 if in_bf16 else 8
         self.optimizer = self._trained * state_bytes / self._ranks if role.training else 0
-        spare = UNSHARDED_FRACTION * hardware.total - self._gathers.parameters * hardware.itemsize
+        spare = UNSHARDED_FRACTION * hardware.total - self._gathered_model * hardware.itemsize
         self._keeps_weights = keeps_weights(spare, fsdp)
-        self._unsharded_gradients = FP32 * min(self._trained, self._gathers.parameters)
+        self._unsharded_gradients = FP32 * min(self._trained, self._gathered_model)
         self._keeps_gradients = self._keeps_weights and spare >= self._unsharded_gradients
 
     @property
     def resident(self) -> float:
-        """The bytes of weights and optimizer state that stay on the device while the model is
-        idle."""
+        """The bytes of weights and optimizer state that stay on the device while it is idle."""
         weights = 0 if self._fsdp.param_offload else self.weights
         optimizer = 0 if getattr(self._fsdp, "optimizer_offload", True) else self.optimizer
         return self._on_device(weights + optimizer)
@@ -112,22 +118,22 @@ class ModelMemory:
         }
 
     def update(self) -> Parts:
-        """Return the peak of an update, which is the largest of three moments in the backward
-        pass."""
-        shape, itemsize, tokens = self._shape, self._itemsize, self._tokens(self.role.keys.update)
+        """Return the peak of an update: the largest of three moments in the backward pass."""
+        shape = self._shape
+        itemsize = self._itemsize
+        tokens = self._tokens(self.role.keys.update)
         offloads = self.role.model.enable_activation_offload
-        layer = tokens * self._layer_bytes
         checkpoints = offloads or self.role.model.enable_gradient_checkpointing
-        saved_per_layer = (
-            0 if offloads else tokens * shape.hidden_size * itemsize if checkpoints else layer
+        layer = tokens * self._layer_bytes
+        layer_input = 0 if offloads else tokens * shape.hidden_size * itemsize
+        saved = (
+            shape.layers * (layer_input if checkpoints else layer) + 8 * tokens * shape.hidden_size
         )
-        saved = shape.layers * saved_per_layer + 8 * tokens * shape.hidden_size
-        is_full, has_lm_head = self._trained == shape.parameters, self.role.kind == "policy"
-        head = shape.vocab_size * shape.hidden_size if is_full and has_lm_head else 0
-        kept_logits = (
-            min(tokens * shape.vocab_size, self._head.kept) * itemsize if has_lm_head else 0
-        )
-        block, root = (self._gathers.block_parameters, shape.root_parameters) if is_full else (0, 0)
+        recomputed = layer if checkpoints else 0
+        is_full = self._trained == shape.parameters
+        head = self._vocab_size * shape.hidden_size if is_full else 0
+        kept_logits = min(tokens * self._vocab_size, self._head.kept) * itemsize
+        block, root = (self._gathered_block, shape.root_parameters) if is_full else (0, 0)
         in_head = {
             "gathered weights": self._gathered(blocks=2),
             "activations": saved,
@@ -135,38 +141,30 @@ class ModelMemory:
         }
         in_last_block = {
             "gathered weights": self._gathered(blocks=3),
-            "activations": saved
-            + (layer if checkpoints else 0)
-            + 2 * tokens * shape.mlp_size * itemsize,
+            "activations": saved + recomputed + 2 * tokens * shape.mlp_size * itemsize,
             "gradient buffers": head * itemsize + block * (itemsize + FP32),
         }
-        root_gradients = root * (itemsize + FP32 + FP32 / self._ranks)
         reducing_root = {
             "gathered weights": self._gathered(blocks=0),
-            "gradient buffers": root_gradients,
+            "gradient buffers": root * (itemsize + FP32 + FP32 / self._ranks),
         }
         sharded_gradients = self._trained * self._on_device(self._master_itemsize) / self._ranks
         state = {
             "weights": self._on_device(self.weights),
             "optimizer": self._on_device(self.optimizer),
+            "gradients": self._unsharded_gradients if self._keeps_gradients else sharded_gradients,
         }
-        state["gradients"] = (
-            self._unsharded_gradients if self._keeps_gradients else sharded_gradients
-        )
         return state | max(in_head, in_last_block, reducing_root, key=total_bytes)
 
     def sent_bytes(self) -> float:
-        """Return the bytes that a rank sends for one of many micro-batches, if the routers spread
-        the tokens evenly."""
+        """Return the bytes that a rank sends per micro-batch, if tokens are routed evenly."""
         shape = self._shape
         expert_ranks = self._fsdp.expert_ranks
         is_trained = bool(self.role.training)
         tokens = self._tokens(self.role.keys.update if is_trained else self.role.keys.forward)
         experts_elsewhere = shape.experts - shape.experts // expert_ranks
-        choices = shape.active_experts
-        skips_a_rank = math.comb(experts_elsewhere, choices) / (
-            math.comb(shape.experts, choices) or 1
-        )
+        choices_elsewhere = math.comb(experts_elsewhere, shape.active_experts)
+        skips_a_rank = choices_elsewhere / (math.comb(shape.experts, shape.active_experts) or 1)
         # A token goes there and back in each direction. Recomputing a block sends it there once
         # more.
         trips = 4 + bool(self.role.model.enable_gradient_checkpointing) if is_trained else 2
@@ -174,37 +172,26 @@ class ModelMemory:
         return self._sent_for_weights() + rows * shape.hidden_size * self._itemsize
 
     def traffic_tokens(self, row_tokens: float, speed: DeviceSpeed) -> float:
-        """Return the tokens that an update computes while one micro-batch's weights and gradients
-        travel."""
+        """Return the tokens that could be computed while a micro-batch's weights travel."""
         shape = self._shape
         idle_fraction = 1 - shape.active_experts / shape.experts if shape.experts else 0
         active = shape.parameters - idle_fraction * shape.expert_layers * shape.expert_parameters
         # A frozen weight needs no gradient, which saves one of its three matrix products.
         products = 2 + self._trained / shape.parameters
-        token_flops = (
-            2 * products * active + 6 * shape.cached_layers * shape.query_size * row_tokens
-        )
-        return (
-            self._sent_for_weights()
-            / speed.bandwidth
-            * UPDATE_EFFICIENCY
-            * speed.flops
-            / token_flops
-        )
+        attention_flops = 6 * shape.cached_layers * shape.query_size * row_tokens
+        seconds = self._sent_for_weights() / speed.bandwidth
+        return seconds * UPDATE_EFFICIENCY * speed.flops / (2 * products * active + attention_flops)
 
     def _sent_for_weights(self) -> float:
-        """Return the bytes that a rank sends to gather weights and reduce gradients, whatever a
-        micro-batch's size."""
+        """Return the bytes that a rank sends for weights and gradients, at any micro-batch size."""
         shape, is_trained = self._shape, bool(self.role.training)
         per_weight: float = 0 if self._keeps_weights else self._itemsize * (2 if is_trained else 1)
         if is_trained and not self._keeps_gradients:
             per_weight += FP32 * self._trained / shape.parameters
         in_experts = shape.expert_layers * shape.expert_parameters
-        dense_share = 1 - 1 / self._ranks
-        expert_share = 1 / self._fsdp.expert_ranks - 1 / self._ranks
-        return per_weight * (
-            (shape.parameters - in_experts) * dense_share + in_experts * expert_share
-        )
+        dense = (shape.parameters - in_experts) * (1 - 1 / self._ranks)
+        experts = in_experts * (1 / self._fsdp.expert_ranks - 1 / self._ranks)
+        return per_weight * (dense + experts)
 
     def _on_device(self, size: float) -> float:
         """Return the size, or 0 if FSDP's `offload_policy` keeps all shards in host memory."""
@@ -241,23 +228,20 @@ class ModelMemory:
 
     def _gathered(self, blocks: int) -> float:
         """Return the bytes of unsharded weights while FSDP holds the root and this many blocks."""
-        parameters = self._shape.root_parameters + blocks * self._gathers.block_parameters
-        return self._itemsize * (self._gathers.parameters if self._keeps_weights else parameters)
+        parameters = self._shape.root_parameters + blocks * self._gathered_block
+        return self._itemsize * (self._gathered_model if self._keeps_weights else parameters)
 
     def _head_work(self, tokens: int) -> float:
         """Return the bytes of the chunked LM head's temporary logits."""
-        logits = tokens * self._shape.vocab_size if self.role.kind == "policy" else 0
+        logits = tokens * self._vocab_size
         # Kept sets take a bit for each logit.
         bitmap = 1 / 8 if self._config.rollout.is_truncated else 0
-        return (
-            min(logits, self._head.chunk) * (self._itemsize + bitmap)
-            + 3 * min(logits, self._head.piece) * FP32
-        )
+        chunk = min(logits, self._head.chunk) * (self._itemsize + bitmap)
+        return chunk + 3 * min(logits, self._head.piece) * FP32
 
 
 class Estimate:
-    """The memory that all of a launch's models and its engine take together on a device, in each
-    phase of a step."""
+    """What a launch's models and its engine take together on a device, in each phase of a step."""
 
     def __init__(
         self, config: Config, roles: Roles, shapes: dict[str, Shape], hardware: Hardware
@@ -271,13 +255,11 @@ class Estimate:
         }
         self.resident = sum(model.resident for model in self._models.values())
         """The bytes that the models keep on the device while all of them are idle."""
-        in_fp8 = (
-            self._actor.parameters - self._actor.root_parameters
-            if config.rollout.quantization
-            else 0
-        )
+        in_blocks = self._actor.parameters - self._actor.root_parameters
+        in_fp8 = in_blocks if config.rollout.quantization else 0
         replica_bytes = in_fp8 + (self._actor.parameters - in_fp8) * hardware.itemsize
-        self.engine_weights = replica_bytes / config.rollout.tensor_model_parallel_size
+        self._engine_ranks = config.rollout.tensor_model_parallel_size
+        self.engine_weights = replica_bytes / self._engine_ranks
         self._engine_allowance = (config.rollout.gpu_memory_utilization or 0) * hardware.total
         self._largest_fsdp_unit = max(self._actor.root_parameters, self._actor.block_parameters)
 
@@ -287,10 +269,12 @@ class Estimate:
 
         Ranks beyond the number of KV heads hold copies.
         """
-        actor = self._actor
-        ranks = min(self._config.rollout.tensor_model_parallel_size, self._actor.kv_heads)
-        per_token = 2 * max(actor.cached_layers, 1) * actor.key_size * self._hardware.itemsize
-        return per_token * self._config.context_length / ranks + self.state_bytes
+        ranks = min(self._engine_ranks, self._actor.kv_heads)
+        numbers = 2 * max(self._actor.cached_layers, 1) * self._actor.key_size
+        return (
+            numbers * self._hardware.itemsize * self._config.context_length / ranks
+            + self.state_bytes
+        )
 
     @property
     def state_bytes(self) -> float:
@@ -299,14 +283,14 @@ class Estimate:
         It takes them whatever its length.
         """
         layers = self._actor.layers - self._actor.cached_layers
-        return (
-            FP32 * layers * self._actor.state_size / self._config.rollout.tensor_model_parallel_size
-        )
+        return FP32 * layers * self._actor.state_size / self._engine_ranks
 
     @property
     def bucket_bytes(self) -> float:
-        """The bytes that a transfer to separate engines takes on either side: one bucket in use,
-        and one in flight."""
+        """The bytes that a transfer to separate engines takes on each side, for two buckets.
+
+        One is in use, and one in flight.
+        """
         bucket = 2**20 * self._config.rollout.checkpoint_engine.update_weights_bucket_megabytes
         return 2 * max(bucket, self._hardware.itemsize * self._largest_fsdp_unit)
 
@@ -325,25 +309,19 @@ class Estimate:
 
         Where several models have a phase, it is that of the largest.
         """
-        config, engine = self._config, max(self._engine_allowance, self.engine_bytes(1))
-        phases: dict[str, Parts] = {}
+        config = self._config
+        engine = max(self._engine_allowance, self.engine_bytes(1))
+        weights = {"engine weights": self.engine_weights}
+        generating = weights | {"cache and workspace": engine - self.engine_weights}
+        idle = {"idle models": self.resident}
         gathered = {"gathered weights": 2 * self._hardware.itemsize * self._largest_fsdp_unit}
+        phases: dict[str, Parts] = {}
         if config.has_separate_engines:
-            weights = {"engine weights": self.engine_weights}
             buckets = {"buckets": self.bucket_bytes}
-            phases["generation"] = (
-                weights | {"cache and workspace": engine - self.engine_weights} | buckets
-            )
-            phases["sync"] = {"idle models": self.resident} | gathered | buckets
+            phases = {"generation": generating | buckets, "sync": idle | gathered | buckets}
         elif config.needs_engine:
-            weights = {"idle models": self.resident, "engine weights": self.engine_weights}
-            phases["generation"] = weights | {"cache and workspace": engine - self.engine_weights}
-            phases["sync"] = weights | gathered
-        awake = (
-            {"engine": engine}
-            if config.has_colocated_engines and not config.rollout.free_cache_engine
-            else {}
-        )
+            phases = {"generation": idle | generating, "sync": idle | weights | gathered}
+        awake = {"engine": engine} if has_awake_engine(config) else {}
         forward_passes, updates = [], []
         for name, model in self._models.items():
             others = {"other models": self.resident - model.resident} | awake
@@ -369,9 +347,9 @@ class Estimate:
 
         The engine's memory is fixed, so only training needs the headroom.
         """
+        memory = self._hardware.memory
         return all(
-            total_bytes(parts)
-            <= self._hardware.memory * (1 if phase in ENGINE_PHASES else 1 - headroom)
+            total_bytes(parts) <= (memory if phase in ENGINE_PHASES else memory * (1 - headroom))
             for phase, parts in self.phases().items()
         )
 

@@ -12,10 +12,10 @@ from config.schema import ROLLOUT, Config
 from single_controller.base.group import WorkerGroup
 from trainer.memory.advice import advice, cache_summary, differences
 from trainer.memory.budgets import TOKEN_BUDGET, token_budget_keys
-from trainer.memory.estimate import Hardware
+from trainer.memory.estimate import Hardware, has_awake_engine, total_bytes
 from trainer.memory.plan import (
-    BUDGETS,
     GPU_MEMORY_UTILIZATION,
+    TOKEN_BUDGETS,
     Planner,
     offload_keys,
     with_defaults,
@@ -32,8 +32,7 @@ CPU_UPDATE_FRACTION = 0.4
 
 
 class LaunchPlan:
-    """A memory plan in two stages: the engine's memory before it starts, and the rest once it
-    sleeps."""
+    """A memory plan in two stages: the engine's before it starts, and the rest once it sleeps."""
 
     def __init__(
         self,
@@ -65,22 +64,16 @@ class LaunchPlan:
             self.config, self._given = self.config.with_values(most), self._given.with_values(most)
 
     def revise(self) -> None:
-        """Plan again, now that the engine has started and gone to sleep, and its graphs and buffers
-        can be measured."""
+        """Plan again once the engine sleeps, when its graphs and buffers can be measured."""
         if not (self._planner and self._plans_a_gpu):
             return
         before, hardware = self._planner.hardware, self._measure()
-        if self.config.has_colocated_engines and not self.config.rollout.free_cache_engine:
+        if has_awake_engine(self.config):
             hardware = before  # The estimate counts an engine that stays awake.
         self._planner = planner = replace(self._planner, hardware=hardware)
-        settled = with_defaults(
-            self._given,
-            {
-                key: self.config.value(key)
-                for key in (GPU_MEMORY_UTILIZATION, *offload_keys(self._roles))
-            },
-        )
-        self.config = planner.fastest(settled)
+        settled = GPU_MEMORY_UTILIZATION, *offload_keys(self._roles)
+        values = {key: self.config.value(key) for key in settled}
+        self.config = planner.fastest(with_defaults(self._given, values))
         if chosen := differences(planner, self._given, self.config):
             sizes = hardware.memory / GIB, (hardware.memory - hardware.taken) / GIB
             log.info("Planned for %.0f GiB a device, of which %.1f are free: %s", *sizes, chosen)
@@ -91,18 +84,16 @@ class LaunchPlan:
 
     @property
     def largest_cpu_budget(self) -> int:
-        """The most tokens that a micro-batch on a CPU may take in order to keep a group
-        together."""
+        """The most tokens that a micro-batch on a CPU may take to keep a group together."""
         if not (planner := self._planner) or self._plans_a_gpu:
             return TOKEN_BUDGET["cpu"]
 
         def fits(budget: int) -> bool:
-            update = planner.estimate(
-                self.config.with_values(dict.fromkeys(token_budget_keys(self._roles), budget))
-            ).phases()["update"]
-            return sum(update.values()) <= CPU_UPDATE_FRACTION * planner.hardware.memory
+            plan = self.config.with_values(dict.fromkeys(token_budget_keys(self._roles), budget))
+            update = total_bytes(planner.estimate(plan).phases()["update"])
+            return update <= CPU_UPDATE_FRACTION * planner.hardware.memory
 
-        return next(filter(fits, reversed(BUDGETS)), TOKEN_BUDGET["cpu"])
+        return next(filter(fits, reversed(TOKEN_BUDGETS)), TOKEN_BUDGET["cpu"])
 
     def _measure(self) -> Hardware:
         """Measure the fullest device, since all ranks get the same plan."""

@@ -5,24 +5,32 @@ These are expert parallelism, the token budgets, gradient checkpointing, offload
 """
 
 import bisect
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from config.schema import ACTOR_ROLE, EXPERT_PARALLEL, ROLLOUT, Config
+from config.schema import ACTOR, ACTOR_ROLE, EXPERT_PARALLEL, ROLLOUT, Config
 from trainer.memory.budgets import forward_budget_keys, token_budget_keys
-from trainer.memory.estimate import HEADROOM, Estimate, Hardware, ModelMemory, total_bytes
+from trainer.memory.estimate import (
+    HEADROOM,
+    Estimate,
+    Hardware,
+    ModelMemory,
+    has_awake_engine,
+    total_bytes,
+)
 from trainer.memory.shape import Shape
-from trainer.memory.workload import Traffic, Workload
+from trainer.memory.workload import Traffic, Workload, sequence_ranks
 from workers.roles import Roles, loaded_roles, trained_roles
 from workers.runtime.device import GIB
 
 GPU_MEMORY_UTILIZATION = f"{ROLLOUT}.gpu_memory_utilization"
-BUDGETS = [1024, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768, 49152, 65536]
-# Budgets above the ample one balance worse. They pay only if repeated prompts or traffic cost this
-# factor.
-AMPLE_BUDGET, WORTH_MORE_THAN_AMPLE = 16384, 1.1
+TOKEN_BUDGETS = [1024, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768, 49152, 65536]
+# Token budgets above the ample one balance worse. They pay only if repeated prompts or traffic cost
+# this factor.
+AMPLE_TOKENS, WORTH_MORE_THAN_AMPLE = 16384, 1.1
 # Generation needs this outside `gpu_memory_utilization`, for incoming weights and communication
 # buffers.
 ENGINE_MARGIN = 3 * GIB
@@ -42,63 +50,49 @@ class Planner:
         return Estimate(config, self.declare_roles(config), self.shapes, self.hardware)
 
     def fastest(self, config: Config) -> Config:
-        """Return the fastest plan that leaves a tenth of the GPU free or, if none does, the one
-        that needs least."""
+        """Return the fastest plan that leaves a tenth of the GPU free, or else the leanest."""
         config = self._with_expert_parallel_sizes(config)
         for checkpointing, budget in self._updates_by_speed(config):
             for candidate in self._with_offloads(config, checkpointing, budget):
-                if self.estimate(candidate).fits() and self._engine_has_enough(config, candidate):
+                estimate = self.estimate(candidate)
+                if estimate.fits() and self._engine_has_enough(config, estimate):
                     return self._with_largest_forward_budgets(config, candidate)
         # A budget below the longest row would save nothing, since that row runs alone.
-        longest = math.ceil(
-            config.context_length / config.actor.fsdp_config.ulysses_sequence_parallel_size
-        )
-        *_, smallest = self._with_offloads(config, True, max(BUDGETS[0], longest))
+        longest = math.ceil(config.context_length / sequence_ranks(config))
+        *_, smallest = self._with_offloads(config, True, max(TOKEN_BUDGETS[0], longest))
         return smallest
 
     def relative_work(self, plan: Config) -> float:
-        """Return the work of the actor's update under a plan, relative to computing each token
-        once."""
-        budget, checkpointing = (
-            plan.actor.ppo_max_token_len_per_gpu,
-            plan.model.enable_gradient_checkpointing,
-        )
-        assert budget and checkpointing is not None, "a plan leaves neither unset"
+        """Return the work of the actor's update, relative to computing each token once."""
+        budget = plan.value(f"{ACTOR}.ppo_max_token_len_per_gpu")
+        checkpointing = bool(plan.model.enable_gradient_checkpointing)
         is_packable = self.shapes[ACTOR_ROLE].is_packable
         return self.workload.relative_work(
             plan, budget, checkpointing, is_packable, self._traffic(plan)
         )
 
     def slowdown_by_traffic(self, plan: Config) -> float:
-        """Return how many times as long the actor's update takes as it would if sending took no
-        time."""
-        unhindered = replace(self, hardware=replace(self.hardware, speed=None))
-        return self.relative_work(plan) / unhindered.relative_work(plan)
+        """Return how many times as long the actor's update takes as with no time for sending."""
+        return self.relative_work(plan) / self.with_hardware(speed=None).relative_work(plan)
 
     def sequences_in_flight(self, config: Config) -> float:
         """Return how many sequences one engine replica generates at a time."""
         replicas = self.engine_devices(config) / config.rollout.tensor_model_parallel_size
-        return max(
-            1,
-            min(
-                config.rollout.max_num_seqs,
-                config.mode.groups_in_flight * config.rollout.n / replicas,
-            ),
-        )
+        sequences = config.mode.groups_in_flight * config.rollout.n / replicas
+        return max(1, min(config.rollout.max_num_seqs, sequences))
 
     def engine_devices(self, config: Config) -> int:
         return config.rollout.devices if config.has_separate_engines else self.hardware.devices
 
     def most_sequences(self, plan: Config) -> int:
-        """Return `max_num_seqs`, lowered to the recurrent states that fit. vLLM refuses to start
-        with more."""
+        """Return `max_num_seqs`, lowered to the recurrent states that fit, as vLLM demands."""
         estimate = self.estimate(plan)
         cache_bytes = estimate.cached_sequences * estimate.sequence_bytes
         states = cache_bytes // estimate.state_bytes if estimate.state_bytes else math.inf
         return int(max(1, min(plan.rollout.max_num_seqs, states)))
 
-    def with_devices(self, devices: int) -> "Planner":
-        return replace(self, hardware=replace(self.hardware, devices=devices))
+    def with_hardware(self, **changes: Any) -> "Planner":
+        return replace(self, hardware=replace(self.hardware, **changes))
 
     def _memory_of(self, name: str, config: Config) -> ModelMemory:
         role = self.declare_roles(config)[name]
@@ -135,32 +129,29 @@ class Planner:
         return config
 
     def _updates_by_speed(self, config: Config) -> list[tuple[bool, int]]:
-        """Return the choices of (gradient checkpointing, token budget) for the update, with the
-        fastest first."""
-        user_budget = config.actor.ppo_max_token_len_per_gpu
-        user_checkpointing = config.model.enable_gradient_checkpointing
-        is_packable, traffic = self.shapes[ACTOR_ROLE].is_packable, self._traffic(config)
+        """Return the update's choices of (gradient checkpointing, token budget), fastest first."""
+        is_packable = self.shapes[ACTOR_ROLE].is_packable
+        traffic = self._traffic(config)
         hides_traffic = min(traffic.tokens, traffic.mini_batch_tokens)
-        useful = math.ceil(max(AMPLE_BUDGET, self.workload.group_tokens(config), hides_traffic))
+        useful = math.ceil(max(AMPLE_TOKENS, self.workload.group_tokens(config), hides_traffic))
         ample_work, least_work = (
             self.workload.relative_work(config, size, False, True, traffic)
-            for size in (AMPLE_BUDGET, useful)
+            for size in (AMPLE_TOKENS, useful)
         )
         if ample_work < WORTH_MORE_THAN_AMPLE * least_work:
-            useful = AMPLE_BUDGET
+            useful = AMPLE_TOKENS
         # The last is the first to reach `useful`.
-        budgets = BUDGETS[: bisect.bisect_left(BUDGETS, useful) + 1]
+        budgets = TOKEN_BUDGETS[: bisect.bisect_left(TOKEN_BUDGETS, useful) + 1]
 
-        def work(choice: tuple[bool, int]) -> tuple[float, bool]:
-            flag, budget = choice
-            checkpointing = flag if user_checkpointing is None else user_checkpointing
-            return self.workload.relative_work(
-                config, user_budget or budget, checkpointing, is_packable, traffic
-            ), flag
+        def work(choice: tuple[bool, int]) -> float:
+            """Return the work with this choice, as far as the user's own values leave it open."""
+            budget = config.actor.ppo_max_token_len_per_gpu or choice[1]
+            given = config.model.enable_gradient_checkpointing
+            checkpointing = choice[0] if given is None else given
+            return self.workload.relative_work(config, budget, checkpointing, is_packable, traffic)
 
-        return sorted(
-            ((flag, budget) for flag in (False, True) for budget in reversed(budgets)), key=work
-        )
+        # Among equals, the first has no gradient checkpointing and the largest token budget.
+        return sorted(itertools.product((False, True), reversed(budgets)), key=work)
 
     def _with_offloads(self, config: Config, checkpointing: bool, budget: int) -> Iterator[Config]:
         """Yield plans from the least offload to the most.
@@ -180,56 +171,44 @@ class Planner:
                 yield candidate
                 continue
             estimate = self.estimate(candidate)
-            free = self._free_for_engine(candidate)
-            wanted = estimate.engine_bytes(self.sequences_in_flight(config) / 2)
-            has_enough = config.has_separate_engines or free >= min(
-                wanted, 0.9 * (free + estimate.resident)
-            )
-            if has_enough or level == len(levels):
-                yield candidate.with_values(
-                    {
-                        GPU_MEMORY_UTILIZATION: max(
-                            math.floor(100 * free / self.hardware.total) / 100, 0.05
-                        )
-                    }
-                )
+            free = self._free_for_engine(config, estimate)
+            wanted = min(self._wanted_by_engine(config, estimate), 0.9 * (free + estimate.resident))
+            if config.has_separate_engines or free >= wanted or level == len(levels):
+                fraction = math.floor(100 * free / self.hardware.total) / 100
+                yield candidate.with_values({GPU_MEMORY_UTILIZATION: max(fraction, 0.05)})
 
-    def _engine_has_enough(self, config: Config, plan: Config) -> bool:
-        """Return whether there is enough for an engine that never sleeps, which gets only what
-        training leaves."""
-        if (
-            config.rollout.free_cache_engine
-            or config.value(GPU_MEMORY_UTILIZATION)
-            or not config.has_colocated_engines
-        ):
+    def _engine_has_enough(self, config: Config, estimate: Estimate) -> bool:
+        """Return whether training leaves enough for an engine that never sleeps."""
+        if not has_awake_engine(config) or config.value(GPU_MEMORY_UTILIZATION):
             return True
-        wanted = self.estimate(plan).engine_bytes(self.sequences_in_flight(config) / 2)
-        return self._free_for_engine(plan) >= min(wanted, self.hardware.memory / 3)
+        wanted = min(self._wanted_by_engine(config, estimate), self.hardware.memory / 3)
+        return self._free_for_engine(config, estimate) >= wanted
 
-    def _free_for_engine(self, config: Config) -> float:
-        """Return the bytes that the idle models leave or, if the engine never sleeps, those that
-        training leaves."""
-        hardware, estimate = self.hardware, self.estimate(config)
-        margin = min(ENGINE_MARGIN, HEADROOM * hardware.memory)
+    def _wanted_by_engine(self, config: Config, estimate: Estimate) -> float:
+        """Return its memory with half the sequences at full length, as most end far below that."""
+        return estimate.engine_bytes(self.sequences_in_flight(config) / 2)
+
+    def _free_for_engine(self, config: Config, estimate: Estimate) -> float:
+        """Return what the idle models leave or, if the engine never sleeps, what training does."""
+        memory = self.hardware.memory
+        available = memory - self.hardware.taken
+        margin = min(ENGINE_MARGIN, HEADROOM * memory)
         if config.has_separate_engines:
-            return (
-                hardware.memory - hardware.taken - max(margin, estimate.bucket_bytes + margin / 2)
-            )
-        free = hardware.memory - hardware.taken - margin - estimate.resident
+            return available - max(margin, estimate.bucket_bytes + margin / 2)
+        free = available - margin - estimate.resident
         if config.rollout.free_cache_engine:
             return free
-        phases = estimate.phases().values()
-        training = max(
-            total_bytes(parts) - parts["engine"] for parts in phases if "engine" in parts
-        )
-        return min(free, (1 - HEADROOM) * hardware.memory - training)
+        phases = [parts for parts in estimate.phases().values() if "engine" in parts]
+        training = max(total_bytes(parts) - parts["engine"] for parts in phases)
+        return min(free, (1 - HEADROOM) * memory - training)
 
     def _with_largest_forward_budgets(self, config: Config, plan: Config) -> Config:
-        """Raise the budgets of the forward passes without gradients, which keep no activations, as
-        far as they fit."""
+        """Raise the forward passes' token budgets as far as they fit, as they keep nothing."""
         keys = forward_budget_keys(self.declare_roles(config))
         unset = [key for key in keys if config.value(key) is None]
-        larger = (plan.with_values(dict.fromkeys(unset, budget)) for budget in reversed(BUDGETS))
+        larger = (
+            plan.with_values(dict.fromkeys(unset, budget)) for budget in reversed(TOKEN_BUDGETS)
+        )
         return next((candidate for candidate in larger if self.estimate(candidate).fits()), plan)
 
 
@@ -274,6 +253,5 @@ def planned_keys(roles: Roles) -> list[str]:
 
 def with_defaults(config: Config, values: dict[str, Any]) -> Config:
     """Return the config with those of the values that it leaves unset."""
-    return config.with_values(
-        {key: value for key, value in values.items() if config.value(key) is None}
-    )
+    unset = {key: value for key, value in values.items() if config.value(key) is None}
+    return config.with_values(unset)

@@ -1,9 +1,8 @@
 """The sizes of a model that determine its memory, read from its meta model."""
 
-from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
+from torch import nn
 
 from config.schema import ACTOR_ROLE
 from rollout.models.experts import choices_per_token, expert_count, fused_experts
@@ -15,111 +14,66 @@ from rollout.models.meta_model import (
 )
 from rollout.models.vision import towers
 from workers.models.adapter import Adapter
+from workers.models.loading import blocks_of
 from workers.models.probe import obstacles_to_packing
 from workers.roles import Roles, distinct_roles
 
+SUGGESTED_LORA_RANK = 32
 
-@dataclass(frozen=True)
+
 class Shape:
     """The parameter counts and layer sizes of a model, as far as the memory estimate needs them."""
 
-    parameters: int
-    adapter_parameters: int
-    """The parameters of the launch's LoRA adapter or, without one, of an adapter of rank 32."""
-    root_parameters: int
-    """The parameters outside the transformer blocks, such as the embeddings and the head."""
-    block_parameters: int
-    """The parameters of the largest block."""
-    layers: int
-    hidden_size: int
-    heads: int
-    kv_heads: int
-    query_size: int
-    """The width of a layer's queries, over all heads."""
-    key_size: int
-    """The width of a layer's keys, over all heads."""
-    mlp_size: int
-    """The total intermediate size of the MLPs or experts that one token goes through in a block."""
-    active_experts: int
-    """The experts that a token is routed to, or 0 in a dense model."""
-    has_qk_norm: bool
-    vocab_size: int
-    cached_layers: int
-    """The layers that have a KV cache, which those with linear attention lack."""
-    is_packable: bool
-    """Whether its rows can be packed into one sequence. Otherwise a micro-batch holds one row."""
-    state_size: int = 0
-    """The numbers in the recurrent state of one sequence in one layer with linear attention."""
-    delta_size: int = 0
-    """The width of such a layer's values, over all heads."""
-    experts: int = 0
-    """The fused experts of a layer, which expert parallelism can divide."""
-    expert_layers: int = 0
-    expert_parameters: int = 0
-    """The parameters of one layer's fused experts."""
-
-    def on_expert_rank(self, expert_ranks: int) -> "Shape":
-        """Return the shape without the experts that other ranks of its group hold."""
-        elsewhere = self.expert_parameters - self.expert_parameters // expert_ranks
-        parameters = self.parameters - self.expert_layers * elsewhere
-        return replace(
-            self, parameters=parameters, block_parameters=self.block_parameters - elsewhere
-        )
-
-    @staticmethod
-    def of(network: Any, adapter_parameters: int | None = None) -> "Shape":
+    def __init__(self, network: Any, adapter_parameters: int | None = None) -> None:
         """Read the sizes from a transformers model, which may be on the meta device."""
-        text, tower = network.config.get_text_config(), set(towers(network).modules())
-        block_classes = network._no_split_modules or ()
-        blocks = [
-            part
-            for part in network.modules()
-            if type(part).__name__ in block_classes and part not in tower
-        ]
-        block_sizes = [
-            sum(parameter.numel() for parameter in block.parameters()) for block in blocks
-        ]
-        parameters = sum(parameter.numel() for parameter in network.parameters())
-        heads, experts = getattr(text, "num_attention_heads", 1), choices_per_token(text)
-        kv_heads = key_heads(text)
-        dense = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
-        routed = experts * (getattr(text, "moe_intermediate_size", None) or dense)
-        linears = [
-            layer
-            for block in blocks
-            for layer in block.modules()
-            if isinstance(layer, torch.nn.Linear)
-        ]
+        text = network.config.get_text_config()
+        in_towers = set(towers(network).modules())
+        blocks = nn.ModuleList(block for block in blocks_of(network) if block not in in_towers)
+        self.parameters = parameter_count(network)
+        self.root_parameters = self.parameters - sum(map(parameter_count, blocks))
+        """The parameters outside the transformer blocks, such as the embeddings and the head."""
+        self.block_parameters = max(map(parameter_count, blocks), default=0)
+        """The parameters of the largest block."""
+        sides = (sum(part.weight.shape) for part in blocks.modules() if isinstance(part, nn.Linear))
+        self.adapter_parameters = adapter_parameters or SUGGESTED_LORA_RANK * sum(sides)
+        """The parameters of the launch's LoRA adapter, or else of the one that advice suggests."""
+        self.layers = text.num_hidden_layers
+        self.hidden_size = text.hidden_size
+        self.vocab_size = text.vocab_size
+        self.is_packable = next(obstacles_to_packing(network), None) is None
+        """Whether its rows can be packed into one sequence. If not, a micro-batch holds one row."""
+
+        self.heads = getattr(text, "num_attention_heads", 1)
+        self.kv_heads = key_heads(text)
+        self.query_size = self.heads * head_size(text)
+        self.key_size = self.kv_heads * head_size(text)
+        self.has_qk_norm = any(name.endswith("q_norm") for name, _ in network.named_modules())
+        self.cached_layers = self.layers - linear_attention_layers(text)
+        """The layers that have a KV cache, which those with linear attention lack."""
+        self.state_size = recurrent_state_size(text)
+        """The numbers in the recurrent state of one sequence in one layer with linear attention."""
+        value_heads = getattr(text, "linear_num_value_heads", None) or 0
+        self.delta_size = value_heads * getattr(text, "linear_value_head_dim", 0)
+        """The width of such a layer's values, over all heads."""
+
         fused = fused_experts(network)
-        return Shape(
-            parameters=parameters,
-            adapter_parameters=adapter_parameters
-            or 32 * sum(sum(layer.weight.shape) for layer in linears),
-            root_parameters=parameters - sum(block_sizes),
-            block_parameters=max(block_sizes, default=0),
-            layers=text.num_hidden_layers,
-            hidden_size=text.hidden_size,
-            heads=heads,
-            kv_heads=kv_heads,
-            query_size=heads * head_size(text),
-            key_size=kv_heads * head_size(text),
-            mlp_size=routed + (getattr(text, "shared_expert_intermediate_size", None) or 0)
-            if experts
-            else dense,
-            active_experts=experts,
-            has_qk_norm=any(name.endswith("q_norm") for name, _ in network.named_modules()),
-            vocab_size=text.vocab_size,
-            cached_layers=text.num_hidden_layers - linear_attention_layers(text),
-            state_size=recurrent_state_size(text),
-            delta_size=(getattr(text, "linear_num_value_heads", None) or 0)
-            * getattr(text, "linear_value_head_dim", 0),
-            is_packable=next(obstacles_to_packing(network), None) is None,
-            experts=expert_count(network),
-            expert_layers=len(fused),
-            expert_parameters=sum(
-                parameter.numel() for layer in fused[:1] for parameter in layer.parameters()
-            ),
-        )
+        self.experts = expert_count(network)
+        """The fused experts of a layer, which expert parallelism can divide."""
+        self.expert_layers = len(fused)
+        self.expert_parameters = parameter_count(fused[0]) if fused else 0
+        """The parameters of one layer's fused experts."""
+        self.active_experts = choices_per_token(text)
+        """The experts that a token is routed to, or 0 in a dense model."""
+        self.mlp_size = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
+        """The total intermediate size of the MLPs or experts that a token meets in a block."""
+        if self.active_experts:
+            routed = getattr(text, "moe_intermediate_size", None) or self.mlp_size
+            shared = getattr(text, "shared_expert_intermediate_size", None) or 0
+            self.mlp_size = self.active_experts * routed + shared
+
+
+def parameter_count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
 
 
 def shapes_of(roles: Roles) -> dict[str, Shape]:
@@ -127,7 +81,6 @@ def shapes_of(roles: Roles) -> dict[str, Shape]:
     shapes = {}
     for name, role in distinct_roles(roles).items():
         network = role.meta_model()
-        shapes[name] = Shape.of(
-            network, Adapter(network, role.model).parameter_count if role.model.uses_lora else None
-        )
+        adapter = Adapter(network, role.model) if role.model.uses_lora else None
+        shapes[name] = Shape(network, adapter.parameter_count if adapter else None)
     return {name: shapes.get(name, shapes[ACTOR_ROLE]) for name in roles}

@@ -16,6 +16,11 @@ CHECKPOINTING_WORK = 4 / 3
 MICRO_BATCH_OVERHEAD = 1024
 
 
+def sequence_ranks(config: Config) -> int:
+    """Return the devices over which the actor splits a sequence."""
+    return config.actor.fsdp_config.ulysses_sequence_parallel_size
+
+
 class Traffic(NamedTuple):
     """What it costs a micro-batch to gather the weights and reduce the gradients.
 
@@ -37,49 +42,40 @@ class Workload:
     row."""
 
     def group(self, config: Config) -> tuple[float, float, int]:
-        """Return the tokens of a prompt, those of a response at its limit, and the number of
-        responses per prompt."""
+        """Return the tokens of a prompt, those of a full response, and the responses per prompt."""
         if config.supervised:
             return 0, min(self.prompt_tokens or math.inf, config.context_length), 1
         prompt = min(self.prompt_tokens or math.inf, config.data.max_prompt_length)
-        return (
-            prompt,
-            min(config.data.max_response_length, config.context_length - prompt),
-            config.rollout.n,
-        )
+        response = min(config.data.max_response_length, config.context_length - prompt)
+        return prompt, response, config.rollout.n
 
     def group_tokens(self, config: Config) -> float:
         """Return the token budget per device at which a prompt is computed only once."""
         prompt, response, samples = self.group(config)
         tokens = prompt + samples * (response + GATHERED_KEY * prompt)
-        return tokens / config.actor.fsdp_config.ulysses_sequence_parallel_size
+        return tokens / sequence_ranks(config)
 
     def mini_batch_tokens(self, config: Config) -> float:
-        """Return the tokens of one optimizer step over all devices, if each prompt is computed
-        once."""
+        """Return the tokens of an optimizer step on all devices, with each prompt counted once."""
         prompt, response, samples = self.group(config)
-        most = (
-            math.inf
-            if config.supervised
-            else config.actor.ppo_mini_batch_size or DEFAULT_MINI_BATCH_PROMPTS
-        )
-        return min(config.data.train_batch_size, most) * (prompt + samples * response)
+        prompts = config.data.train_batch_size
+        if not config.supervised:
+            prompts = min(prompts, config.actor.ppo_mini_batch_size or DEFAULT_MINI_BATCH_PROMPTS)
+        return prompts * (prompt + samples * response)
 
     def relative_work(
         self, config: Config, budget: int, checkpointing: bool, is_packable: bool, traffic: Traffic
     ) -> float:
-        """Return the time of an update, relative to one that computes each token once and never
-        waits.
+        """Return an update's time, relative to one that computes each token once and never waits.
 
         A group that is split over several micro-batches repeats its prompt in each. FSDP sends
         while it computes, so the slower of the two sets the pace.
         """
         prompt, response, samples = self.group(config)
         max_rows = (row_cap(config, f"{ACTOR}.ppo") if is_packable else 1) or math.inf
-        ranks = config.actor.fsdp_config.ulysses_sequence_parallel_size
-        micro_batch_tokens = max(
-            min(budget * ranks, max_rows * (prompt + response)), prompt + response
-        )
+        ranks = sequence_ranks(config)
+        row = prompt + response
+        micro_batch_tokens = max(min(budget * ranks, max_rows * row), row)
         rows_in_budget = (budget * ranks - prompt) // (response + GATHERED_KEY * prompt)
         prompt_copies = math.ceil(samples / max(1, min(rows_in_budget, max_rows)))
         repetition = (prompt_copies * prompt + samples * response) / (prompt + samples * response)

@@ -1,5 +1,4 @@
-"""Run the user's agent on one row against a tiny random model, and say what its episodes will
-cost."""
+"""Run the user's agent on one row with a tiny random model, and say what its episodes cost."""
 
 import tempfile
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ import torch
 import transformers
 
 from config.findings import Finding
-from config.schema import ROLLOUT, Config
+from config.schema import ACTOR_ROLE, ROLLOUT, Config
 from reward.client import RewardClient
 from rollout.batch import Batch
 from rollout.engines.builtin.engine import BuiltinEngine, Limits
@@ -53,12 +52,11 @@ def trial_findings(config: Config, prompts: PromptSet, pool: RewardClient) -> It
         yield Finding("agent trial", "pass", text)
     yield from (Finding("agent trial", "warn", note) for note in trace.notes)
     for branch in trace.branches:
-        where = f"Request {branch['request']} begins a branch, since {branch['cause']}."
-        yield Finding(
-            "agent trial",
-            "warn",
-            f"{where} It shares {branch['shared']} of its {branch['tokens']} tokens.",
+        text = (
+            f"Request {branch['request']} begins a branch, since {branch['cause']}. It shares "
+            f"{branch['shared']} of its {branch['tokens']} tokens."
         )
+        yield Finding("agent trial", "warn", text)
     if trace.replies:
         tree = PrefixTree(batch)
         yield Finding(
@@ -97,7 +95,7 @@ def _run_episode(config: Config, prompts: PromptSet, pool: RewardClient) -> Batc
 
 def _tiny_engine(config: Config) -> BuiltinEngine:
     transformers.logging.disable_progress_bar()
-    actor = roles_of(config)["actor"]
+    actor = roles_of(config)[ACTOR_ROLE]
     with tempfile.TemporaryDirectory(prefix="agent-trial-") as name:
         write_tiny_model(actor.folder(weights=False), actor.model, Path(name), actor.auto_class)
         architecture = read_architecture(

@@ -1,5 +1,4 @@
-"""Choose where a rehearsal runs: on as much of the launch's hardware as exists and is free, or else
-on the CPU."""
+"""Choose where a rehearsal runs: on as much of the launch's hardware as is free, or on CPUs."""
 
 import math
 from collections.abc import Iterator
@@ -70,24 +69,16 @@ def choose_hardware(config: Config, free_gpus: list[int], is_cluster: bool) -> R
         return _with_separate_engines(config, free_gpus, is_cluster)
     usable = sorted((count for count in free_gpus if count), reverse=True)[: trainer.nnodes]
     if trainer.device == "cuda" and usable:
-        per_node = (
-            1
-            if trainer.launcher == "local"
-            else min(trainer.n_gpus_per_node or usable[-1], usable[-1])
-        )
-        return RehearsalHardware("cuda", len(usable), per_node, engine, is_cluster)
+        wanted = 1 if trainer.launcher == "local" else trainer.n_gpus_per_node or usable[-1]
+        return RehearsalHardware("cuda", len(usable), min(wanted, usable[-1]), engine, is_cluster)
     is_cpu_cluster = is_cluster and trainer.device == "cpu"
     if not (is_cpu_cluster or has_vllm_for("cpu")):
         engine = "hf"
     if trainer.launcher == "local":
         return RehearsalHardware("cpu", 1, 1, engine)
-    nodes, tp_size = min(trainer.nnodes, len(free_gpus)), config.rollout.tensor_model_parallel_size
-    max_workers = max(MAX_CPU_WORKERS, usable_cores() // 4)
-    replica_size = (
-        max(size for size in range(1, max_workers + 1) if tp_size % size == 0)
-        if engine != "hf"
-        else 1
-    )
+    nodes = min(trainer.nnodes, len(free_gpus))
+    most = 1 if engine == "hf" else max(MAX_CPU_WORKERS, usable_cores() // 4)
+    replica_size = _largest_divisor(config.rollout.tensor_model_parallel_size, most)
     # A single worker would not exercise the collectives.
     workers = max(math.lcm(replica_size, nodes), 2)
     return RehearsalHardware("cpu", nodes, workers // nodes, engine, is_cluster)
@@ -100,15 +91,13 @@ def _with_separate_engines(
     size, colocated = config.rollout.tensor_model_parallel_size, config.with_values({MODE: "sync"})
     if config.trainer.device == "cuda" and sum(free_gpus) > 1:
         most, *others = sorted(free_gpus, reverse=True)
-        limit = most if any(others) else most - 1
-        generating = max(count for count in range(1, limit + 1) if size % count == 0)
-        return replace(
-            choose_hardware(colocated, [most - generating, *others], is_cluster),
-            generating=generating,
-        )
-    hardware = choose_hardware(
-        colocated.with_values({f"{ROLLOUT}.tensor_model_parallel_size": 1}),
-        [0] * len(free_gpus),
-        is_cluster,
-    )
+        generating = _largest_divisor(size, most if any(others) else most - 1)
+        hardware = choose_hardware(colocated, [most - generating, *others], is_cluster)
+        return replace(hardware, generating=generating)
+    colocated = colocated.with_values({f"{ROLLOUT}.tensor_model_parallel_size": 1})
+    hardware = choose_hardware(colocated, [0] * len(free_gpus), is_cluster)
     return replace(hardware, generating=1 if hardware.engine == "hf" else math.gcd(size, 2))
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(divisor for divisor in range(1, most + 1) if number % divisor == 0)

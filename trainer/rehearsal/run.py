@@ -118,11 +118,9 @@ def _train_and_resume(
 
 def _report_of(error: Exception) -> str:
     """Return the error with its traceback, which a worker's error on Ray holds already."""
-    return (
-        str(error)
-        if isinstance(error, RunError)
-        else "".join(traceback.format_exception(error)).rstrip()
-    )
+    if isinstance(error, RunError):
+        return str(error)
+    return "".join(traceback.format_exception(error)).rstrip()
 
 
 def _metrics_in(folder: Path) -> list[dict[str, float]]:

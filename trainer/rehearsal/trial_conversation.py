@@ -66,10 +66,8 @@ class _TrialReader(ReplyReader):
     wants_call = True
 
     def read(self, completion: Completion) -> Reading:
-        ended = [
-            *completion.token_ids[:-1],
-            *(self.tokenizer.stop_ids[:1] or completion.token_ids[-1:]),
-        ]
+        last = self.tokenizer.stop_ids[:1] or completion.token_ids[-1:]
+        ended = [*completion.token_ids[:-1], *last]
         reading = super().read(replace(completion, token_ids=ended, finish=Finish.STOP))
         schema = self.chat.json_schema
         text = reading.reply.text if schema is None else json.dumps(_example(schema, schema))
@@ -112,7 +110,9 @@ def _example(schema: Any, root: dict[str, Any], depth: int = 0) -> Any:
         )
     if options := schema.get("anyOf") or schema.get("oneOf"):
         return _example(options[0], root, depth + 1)
-    if values := [schema["const"]] if "const" in schema else schema.get("enum"):
+    if "const" in schema:
+        return schema["const"]
+    if values := schema.get("enum"):
         return values[0]
     if schema.get("type") != "object":
         return EXAMPLE_VALUES.get(str(schema.get("type")), "1")

@@ -89,6 +89,10 @@ def installed_versions() -> dict[str, str]:
     return {"python": platform.python_version(), **packages}
 
 
+def listed_versions() -> str:
+    return ", ".join(f"{name} {version}" for name, version in installed_versions().items())
+
+
 def _version(name: str) -> str | None:
     try:
         return metadata.version(name)

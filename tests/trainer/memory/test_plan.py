@@ -16,7 +16,7 @@ from tests.support.simulated_cuda import simulated_cuda
 from tests.support.workers import local_workers
 from trainer import doctor
 from trainer.algorithms.registry import roles_of
-from trainer.memory.advice import TENSOR_PARALLEL, advice, cache_summary
+from trainer.memory.advice import TENSOR_PARALLEL, advice, cache_summary, report
 from trainer.memory.estimate import Hardware, ModelMemory, total_bytes
 from trainer.memory.launch_plan import LaunchPlan
 from trainer.memory.plan import GPU_MEMORY_UTILIZATION, Planner
@@ -85,6 +85,18 @@ def test_the_engine_gets_all_free_memory_and_training_leaves_a_tenth(
     peaks = {name: total_bytes(parts) / GIB for name, parts in phases.items()}
     assert 79.2 - 4 < peaks["generation"] <= 79.2 - 3
     assert max(peaks["update"], peaks["log-prob passes"]) <= 0.9 * 79.2
+
+
+def test_a_plan_does_not_depend_on_what_an_algorithm_calls_its_models(launch_of):
+    def renamed(config):
+        names = {"actor": "actor", "ref": "critic", "critic": "baseline"}
+        return {names[name]: role for name, role in roles_of(config).items()}
+
+    planner, config = planner_of([*launch_of("7B"), PPO, f"{ACTOR}.use_kl_loss=true"], 8, 40)
+    other = Planner(renamed, shapes_of(renamed(config)), planner.hardware)
+    lines = list(report(other, config))
+    assert lines == list(report(planner, config))
+    assert "ref.fsdp_config.param_offload=true" in " ".join(lines)
 
 
 def test_an_engine_that_never_sleeps_shares_the_gpu_with_the_update(launch_of):
