@@ -26,9 +26,7 @@ def folder_finding(config: Config, roles: Roles, sizes: dict[str, ParameterCount
         text = f"trainer.default_local_dir: cannot write to {folder}. Choose another."
         return Finding("folder", "fail", text)
     final_model = BYTES_PER_PARAMETER["hf_model"] * sizes[ACTOR_ROLE].total if sizes else 0
-    checkpoint = (
-        _checkpoint_bytes(roles, sizes) if sizes and config.trainer.keeps_checkpoints else 0
-    )
+    checkpoint = _checkpoint_bytes(roles, sizes) if config.trainer.keeps_checkpoints else 0
     free = shutil.disk_usage(nearest_existing(folder)).free
     text = (
         f"{folder} has {free / 2**30:,.1f} GiB free; a checkpoint takes {checkpoint / 2**30:,.1f} "

@@ -126,9 +126,8 @@ class ModelMemory:
         checkpoints = offloads or self.role.model.enable_gradient_checkpointing
         layer = tokens * self._layer_bytes
         layer_input = 0 if offloads else tokens * shape.hidden_size * itemsize
-        saved = (
-            shape.layers * (layer_input if checkpoints else layer) + 8 * tokens * shape.hidden_size
-        )
+        per_layer = layer_input if checkpoints else layer
+        saved = shape.layers * per_layer + 8 * tokens * shape.hidden_size
         recomputed = layer if checkpoints else 0
         is_full = self._trained == shape.parameters
         head = self._vocab_size * shape.hidden_size if is_full else 0
@@ -270,11 +269,9 @@ class Estimate:
         Ranks beyond the number of KV heads hold copies.
         """
         ranks = min(self._engine_ranks, self._actor.kv_heads)
-        numbers = 2 * max(self._actor.cached_layers, 1) * self._actor.key_size
-        return (
-            numbers * self._hardware.itemsize * self._config.context_length / ranks
-            + self.state_bytes
-        )
+        per_token = 2 * max(self._actor.cached_layers, 1) * self._actor.key_size
+        cache = per_token * self._hardware.itemsize * self._config.context_length / ranks
+        return cache + self.state_bytes
 
     @property
     def state_bytes(self) -> float:

@@ -3,6 +3,7 @@
 None of them changes the gradient.
 """
 
+from collections.abc import Container
 from typing import Any
 
 from config.schema import ROLLOUT, Config
@@ -19,8 +20,7 @@ UTILIZATION_STEP, LOWEST_UTILIZATION, FEWEST_BATCHED_TOKENS = 0.1, 0.1, 512
 
 
 class OutOfMemoryError(WorkerError):
-    """A failed allocation, with the settings that ran into it and the changes that need less, if
-    there are any."""
+    """A failed allocation, with the config that ran into it and any changes that need less."""
 
     def __init__(
         self, error: WorkerError, config: Config, roles: Roles, last: PlannedPass | None
@@ -46,16 +46,10 @@ def _leaner_settings(
         return leaner(last, config, roles)
     if phase in ENGINE_PHASES and config.needs_engine:
         meets_models = config.has_colocated_engines and phase != "start_engine"
-        return _smaller_engine(phase, config) | (
-            _offloads(config, roles, []) if meets_models else {}
-        )
-    if phase == "send_weights":
-        return _offloads(config, roles, [])
-    return (
-        _offloads(config, roles, [], engine=True)
-        if phase in ("load_models", "load_checkpoint")
-        else {}
-    )
+        return _smaller_engine(phase, config) | _offloads(config, roles if meets_models else {})
+    if phase in ("send_weights", "load_models", "load_checkpoint"):
+        return _offloads(config, roles, engine=phase != "send_weights")
+    return {}
 
 
 def _leaner_forward(last: PlannedPass, config: Config, roles: Roles) -> dict[str, Any]:
@@ -81,17 +75,13 @@ def _smaller_budget(prefix: str, config: Config, last: PlannedPass) -> dict[str,
 
     That does not help where the largest micro-batch was a single row.
     """
-    if last.largest <= last.longest_row:
-        return {}
-    return {
-        token_budget_key(prefix): max(
-            1, min(config.value(token_budget_key(prefix)) or last.largest, last.largest) // 2
-        )
-    }
+    key = token_budget_key(prefix)
+    used = min(config.value(key) or last.largest, last.largest)
+    return {key: max(1, used // 2)} if last.largest > last.longest_row else {}
 
 
 def _offloads(
-    config: Config, roles: Roles, in_use: list[str], engine: bool = False
+    config: Config, roles: Roles, in_use: Container[str] = (), engine: bool = False
 ) -> dict[str, Any]:
     """Offload all that is idle on the GPU in this phase.
 
@@ -109,9 +99,8 @@ def _offloads(
 
 def _smaller_engine(phase: str, config: Config) -> dict[str, Any]:
     rollout, changes = config.rollout, dict[str, Any]()
-    utilization = round(
-        (rollout.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION) - UTILIZATION_STEP, 2
-    )
+    current = rollout.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION
+    utilization = round(current - UTILIZATION_STEP, 2)
     if config.trainer.device == "cuda" and utilization >= LOWEST_UTILIZATION:
         changes[GPU_MEMORY_UTILIZATION] = utilization
     if phase == "sync_weights":

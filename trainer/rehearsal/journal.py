@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from config.schema import ACTOR_ROLE
 from workers.colocated import ColocatedWorker
 
 JOURNAL_FILE = "journal.jsonl"
@@ -40,8 +41,7 @@ class Entry(NamedTuple):
 
 
 def with_journal(worker_class: type[ColocatedWorker], folder: Path) -> type[ColocatedWorker]:
-    """Return a subclass of the worker class that records its main calls in a journal in
-    `folder`."""
+    """Return a subclass of the worker class that records its main calls in `folder`."""
 
     def write(worker: ColocatedWorker, entry: Entry) -> None:
         if worker.rank == 0:
@@ -52,11 +52,10 @@ def with_journal(worker_class: type[ColocatedWorker], folder: Path) -> type[Colo
         @functools.wraps(getattr(worker_class, name))
         def call(worker: ColocatedWorker, *arguments: Any) -> Any:
             write(worker, Entry(name))
-            start, result = time.monotonic(), getattr(worker_class, name)(worker, *arguments)
-            write(
-                worker,
-                Entry(name, time.monotonic() - start, _details(worker, name, arguments, result)),
-            )
+            start = time.monotonic()
+            result = getattr(worker_class, name)(worker, *arguments)
+            seconds = time.monotonic() - start
+            write(worker, Entry(name, seconds, _details(worker, name, arguments, result)))
             return result
 
         return call
@@ -70,11 +69,8 @@ def read_journal(folder: Path) -> list[Entry]:
     There are none if no worker was ever called.
     """
     file = folder / JOURNAL_FILE
-    return (
-        [Entry(*json.loads(line)) for line in file.read_text().splitlines()]
-        if file.exists()
-        else []
-    )
+    lines = file.read_text().splitlines() if file.exists() else []
+    return [Entry(*json.loads(line)) for line in lines]
 
 
 def _details(
@@ -85,7 +81,7 @@ def _details(
     if method == "start_engine":
         return {"engine": arguments[0].name, "freed": worker.offload.freed_by_sleep}
     if method == "load_models":
-        return {"kernel": result["actor"].kernel}
+        return {"kernel": result[ACTOR_ROLE].kernel}
     if method == "forward_backward":
         return {"compiled": worker.device.compiler.variants > 0}
     return {"is_complete": result} if method == "finish_checkpoint" else {}

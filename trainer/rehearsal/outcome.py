@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 from config.schema import Config
 from config.secrets import redacted
-from trainer.monitoring.health import STALENESS
+from trainer.monitoring.health import SKIPPED_UPDATES, STALENESS
 from trainer.rehearsal.journal import STAGES, Entry
 from workers.runtime.device import GIB
-from workers.runtime.node import installed_versions
+from workers.runtime.node import listed_versions
 
 GAP_METRIC = "rollout_corr/log_prob_abs_diff"
 # With a tiny model, rounding to bf16 gives a gap below 0.01, and weights that are one step stale
@@ -20,8 +20,7 @@ ENGINE_METHODS = ("start_engine", "sync_weights", "generate")
 
 
 class Row(NamedTuple):
-    """One row of the table: a stage of the rehearsal, its result, and how long its first call
-    took."""
+    """One row of the table: a stage, its result, and how long its first call took."""
 
     stage: str
     result: Literal["pass", "fail", "not run", ""]
@@ -31,8 +30,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
-    """A finished rehearsal: its config, the journal of rank 0, each step's metrics, and the error
-    that ended it."""
+    """A finished rehearsal: its config, rank 0's journal, each step's metrics and any error."""
 
     config: Config
     journal: list[Entry]
@@ -41,22 +39,18 @@ class Outcome:
 
     def rows(self) -> Iterator[Row]:
         """Yield a row for each stage, which says whether it passed, failed or never ran."""
-        versions = ", ".join(f"{name} {version}" for name, version in installed_versions().items())
-        yield Row("versions", "", None, versions)
+        yield Row("versions", "", None, listed_versions())
         # The trainer and a separate replica write to one journal, so the unfinished call need not
         # be the last entry.
+        finished = [entry for entry in self.journal if entry.seconds is not None]
         open_calls = Counter(entry.method for entry in self.journal if entry.seconds is None)
-        open_calls -= Counter(entry.method for entry in self.journal if entry.seconds is not None)
+        open_calls -= Counter(entry.method for entry in finished)
         unfinished = [entry.method for entry in self.journal if entry.method in open_calls]
         failed_in = unfinished[-1] if self.error and unfinished else ""
         for method, stage in STAGES.items():
             if method in ENGINE_METHODS and not self.config.needs_engine:
                 continue
-            calls = [
-                entry
-                for entry in self.journal
-                if entry.method == method and entry.seconds is not None
-            ]
+            calls = [entry for entry in finished if entry.method == method]
             if method == failed_in:
                 yield Row(stage, "fail", None, self.error or "")
             elif not calls:
@@ -74,28 +68,24 @@ class Outcome:
         return [step[name] for step in self.metrics if name in step]
 
     def _judge(self, method: str, calls: list[Entry]) -> tuple[bool, str]:
-        """Return whether a stage passed, judging by its completed calls, and the detail to show for
-        it."""
+        """Return whether a stage passed, judging by its completed calls, and the detail to show."""
         trainer, details = self.config.trainer, calls[-1].details
         if method == "connect":
             layout = f"{trainer.nnodes} node(s) x {trainer.n_gpus_per_node} {details['device']}"
-            layout += (
-                f" and {self.config.rollout.devices} to generate"
-                if self.config.has_separate_engines
-                else ""
-            )
+            if self.config.has_separate_engines:
+                layout += f" and {self.config.rollout.devices} to generate"
             return True, f"{layout}, {details['precision']}, launcher {trainer.launcher}"
         if method == "start_engine":
             name = "vLLM" if details["engine"] == "vllm" else "the built-in engine"
             return True, f"{name}, tensor parallel {self.config.rollout.tensor_model_parallel_size}"
         if method == "load_models":
-            return True, f"packed on the {details['kernel']} kernel" if details[
-                "kernel"
-            ] else "one row at a time"
+            kernel = details["kernel"]
+            return True, f"packed on the {kernel} kernel" if kernel else "one row at a time"
         if method == "sync_weights":
             return self._judge_sync()
         if method == "forward_backward":
-            if any(self.series("actor/skipped_updates") + self.series("critic/skipped_updates")):
+            values = [pair for step in self.metrics for pair in step.items()]
+            if any(count for name, count in values if SKIPPED_UPDATES.fullmatch(name)):
                 return False, "a gradient was not finite: check the loss and the rewards"
             steps = len(self.series("training/global_step"))
             return True, f"{steps} steps, {'compiled' if details['compiled'] else 'eager'}"
@@ -117,26 +107,16 @@ class Outcome:
         shown = ", ".join(f"{gap:.2g}" for gap in gaps)
         if all(gap < limit for gap in gaps):
             return True, f"log-probs differ from the trainer's by {shown}"
-        return (
-            False,
-            f"the engine does not sample from the trainer's weights: log-probs differ by {shown}",
-        )
+        problem = "the engine does not sample from the trainer's weights"
+        return False, f"{problem}: log-probs differ by {shown}"
 
     def _sleep_row(self, freed: float) -> Row:
+        row = Row("engine sleep", "not run", None, "an engine with its own devices never sleeps")
         if self.config.has_separate_engines:
-            return Row(
-                "engine sleep", "not run", None, "an engine with its own devices never sleeps"
-            )
+            return row
         if self.config.trainer.device != "cuda" or not self.config.rollout.free_cache_engine:
-            return Row(
-                "engine sleep",
-                "not run",
-                None,
-                "it frees memory only on a GPU, with free_cache_engine",
-            )
-        return Row(
-            "engine sleep", "pass" if freed else "fail", None, f"it freed {freed / GIB:.2f} GiB"
-        )
+            return row._replace(detail="it frees memory only on a GPU, with free_cache_engine")
+        return Row(row.stage, "pass" if freed else "fail", None, f"it freed {freed / GIB:.2f} GiB")
 
 
 def table(rows: list[Row]) -> Iterator[str]:

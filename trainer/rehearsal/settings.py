@@ -46,8 +46,7 @@ def stand_in(role: Role, folder: Path) -> dict[str, Any]:
 
 
 def smaller(config: Config, roles: Roles, hardware: RehearsalHardware) -> dict[str, Any]:
-    """Shrink the batches, the lengths and the parallelism to what the hardware at hand runs
-    quickly."""
+    """Shrink the batches, lengths and parallelism to what the hardware at hand runs quickly."""
     trainer, lengths = config.trainer, config.reward.reward_kwargs
     caps = {
         "data.train_batch_size": PROMPTS,
@@ -80,20 +79,14 @@ def smaller(config: Config, roles: Roles, hardware: RehearsalHardware) -> dict[s
         changes["reward.reward_kwargs.overlong_buffer_cfg.len"] = RESPONSE_TOKENS // 2
     for section in FSDP_SECTIONS:
         for key in (f"{section}.{ULYSSES}", f"{section}.fsdp_size"):
-            changes[key] = (
-                math.gcd(config.value(key), hardware.workers)
-                if config.value(key) > 0
-                else config.value(key)
-            )
+            size = config.value(key)
+            changes[key] = math.gcd(size, hardware.workers) if size > 0 else size
         if size := config.value(f"{section}.{EXPERT_PARALLEL}"):
             shards = max(changes[f"{section}.fsdp_size"], 0) or hardware.workers
             changes[f"{section}.{EXPERT_PARALLEL}"] = math.gcd(size, shards, TINY_EXPERTS)
-    engine_devices = hardware.generating or hardware.workers
-    parallel = (
-        1
-        if hardware.engine == "hf"
-        else math.gcd(config.rollout.tensor_model_parallel_size, engine_devices)
-    )
+    engine_devices = 1 if hardware.engine == "hf" else hardware.generating or hardware.workers
+    parallel = math.gcd(config.rollout.tensor_model_parallel_size, engine_devices)
+    expert_ranks = 1 if TINY_EXPERTS % parallel else config.rollout.expert_parallel_size
     if hardware.generating:
         changes |= {f"{ROLLOUT}.nnodes": 1, f"{ROLLOUT}.n_gpus_per_node": hardware.generating}
     changes |= algorithm_class(config).rehearsal_settings
@@ -105,9 +98,7 @@ def smaller(config: Config, roles: Roles, hardware: RehearsalHardware) -> dict[s
         "trainer.total_training_steps": STEPS,
         f"{ROLLOUT}.name": hardware.engine,
         f"{ROLLOUT}.tensor_model_parallel_size": parallel,
-        f"{ROLLOUT}.{EXPERT_PARALLEL}": 1
-        if TINY_EXPERTS % parallel
-        else min(parallel, config.rollout.expert_parallel_size),
+        f"{ROLLOUT}.{EXPERT_PARALLEL}": min(parallel, expert_ranks),
         f"{ROLLOUT}.quantization": None,  # A tiny model's matrices are smaller than a block of fp8.
         f"{ACTOR}.optim.lr": LEARNING_RATE,
         f"{ACTOR}.optim.lr_warmup_steps": 0 if config.actor.optim.lr_warmup_steps > 0 else -1,

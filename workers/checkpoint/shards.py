@@ -1,5 +1,4 @@
-"""A rank's part of a checkpoint, in torch's distributed format, which loads on any number of
-ranks."""
+"""A rank's part of a checkpoint, in torch's format, which loads on any number of ranks."""
 
 import shutil
 import threading
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from config.errors import UserError, first_line
 from config.log import log
+from config.schema import ACTOR_ROLE
 from rollout.models.meta_model import text_only_name
 from rollout.models.vision import tower_prefixes
 from workers.checkpoint.reader import ShardReader
@@ -79,14 +79,10 @@ def restore(learner: Learner, folder: Path, parts: list[str]) -> None:
         in_towers = tower_prefixes(learner.model.module.network)
 
         def is_optional(key: str) -> bool:
-            """An earlier part of the run may have had no teacher, fp32 weights, or only the
-            language model."""
+            """The run may have had no teacher before, fp32 weights, or no towers."""
             is_new = key.startswith(DITHERED) or (key.startswith(TEACHER) and not has_teacher)
-            return (
-                is_new
-                or key.endswith(KAHAN_COMPENSATION)
-                or key.partition("/")[2].startswith(in_towers)
-            )
+            is_in_tower = key.partition("/")[2].startswith(in_towers)
+            return is_new or is_in_tower or key.endswith(KAHAN_COMPENSATION)
 
         state = {
             stored_key(key, stored): tensor for key, tensor in state_of(learner, parts).items()
@@ -112,8 +108,7 @@ def restore(learner: Learner, folder: Path, parts: list[str]) -> None:
 
 
 class ShardFiles(dcp.FileSystemWriter):
-    """A storage writer for `dcp.async_save` that copies each shard to host memory once, and nothing
-    else."""
+    """A storage writer for `dcp.async_save` that copies just each shard to host memory."""
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         # torch's stagers copy a tensor's entire storage, and an offloaded shard is a view into a
@@ -168,7 +163,7 @@ class ShardWriter:
                 if size > written:
                     note_progress()
                 written = size
-        dist.barrier(self._groups["actor"])
+        dist.barrier(self._groups[ACTOR_ROLE])
         return self._has_committed
 
     def _save(self, role: str, state: Any) -> Any:
@@ -187,7 +182,7 @@ class ShardWriter:
             for role, save in saves.items():
                 save.result()
                 sizes |= _file_sizes(folder / role / SHARDS)
-            describe(folder / "actor")
+            describe(folder / ACTOR_ROLE)
             commit(sizes)
             self._has_committed = True
         except (dcp.CheckpointException, Exception) as error:
@@ -195,11 +190,12 @@ class ShardWriter:
             # torch reports a full disk as an "unexpected pos" in its archive.
             cause = "No space left on device." if _is_full(folder.parent) else cause_of(error)
             shutil.rmtree(folder, ignore_errors=True)
-            text = (
-                f"A checkpoint could not be written in {folder.parent}: {cause} The earlier ones "
-                "are untouched."
+            log.warning(
+                "warning: A checkpoint could not be written in %s: %s The earlier ones are "
+                "untouched.",
+                folder.parent,
+                cause,
             )
-            log.warning("warning: %s", text)
 
 
 def _file_sizes(shards: Path) -> dict[Path, int]:

@@ -133,10 +133,11 @@ def loaded_parts(network: Any, folder: Path, adapter: Adapter | None) -> Iterato
             report, _ = convert_and_load_state_dict_in_model(network, tensors, options)
             _refuse_mismatch(report, folder)
             missing &= report.missing_keys
-            for block in [block for block in unloaded if _is_loaded(block)]:
-                unloaded.remove(block)
-                attach(block)
-                yield block
+            for block in list(unloaded):
+                if not any(parameter.is_meta for parameter in block.parameters()):
+                    unloaded.remove(block)
+                    attach(block)
+                    yield block
     network.tie_weights(missing_keys=missing)
     if missing:
         raise UserError(
@@ -152,10 +153,6 @@ def blocks_of(network: Any) -> list[nn.Module]:
     """Return the repeated blocks of a transformers model, including those of its towers."""
     block_classes = network._no_split_modules or ()
     return [module for module in network.modules() if type(module).__name__ in block_classes]
-
-
-def _is_loaded(block: nn.Module) -> bool:
-    return not any(parameter.is_meta for parameter in block.parameters())
 
 
 def _refuse_mismatch(report: Any, folder: Path) -> None:

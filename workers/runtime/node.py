@@ -58,21 +58,17 @@ def prepare_node(device: str, may_use_vllm: bool, marker: Path, timeout_s: float
     has_vllm = has_vllm_for(device)
     if device == "cuda" and may_use_vllm and has_vllm:
         findings.append(check_compiler(timeout_s))
-    if device == "cuda" and int(os.environ["WORLD_SIZE"]) > 1:
-        findings += _shared_memory_findings()
+    uses_nccl = device == "cuda" and int(os.environ["WORLD_SIZE"]) > 1
+    if uses_nccl and (size := shutil.disk_usage("/dev/shm").total) < SMALL_SHARED_MEMORY:
+        text = (
+            f"/dev/shm holds {size >> 20} MiB, too little for NCCL. Start the container with "
+            "--shm-size=16g."
+        )
+        findings.append(Finding("shared memory", "warn", text))
     deadline = time.monotonic() + MARKER_WAIT_FRACTION * timeout_s
     while not os.access(marker, os.F_OK) and time.monotonic() < deadline:
         time.sleep(0.5)
     return NodeReport(installed_versions(), has_vllm, os.access(marker, os.F_OK), findings)
-
-
-def _shared_memory_findings() -> list[Finding]:
-    size = shutil.disk_usage("/dev/shm").total
-    text = (
-        f"/dev/shm holds {size >> 20} MiB, too little for NCCL. Start the container with "
-        "--shm-size=16g."
-    )
-    return [Finding("shared memory", "warn", text)] if size < SMALL_SHARED_MEMORY else []
 
 
 def has_vllm_for(device: str) -> bool:

@@ -28,8 +28,7 @@ class Movable(Protocol):
 
 @dataclass(eq=False)
 class Offloadable:
-    """A model's weights or an optimizer's state, with where it is and whether it leaves the device
-    when idle."""
+    """A model's weights or an optimizer's state, with where it is and may go when idle."""
 
     content: Movable
     key: str
@@ -42,8 +41,7 @@ class Offloadable:
 
 
 class OffloadManager:
-    """A manager that moves models off the device for the engine, and puts the engine to sleep for
-    the models."""
+    """It moves models off the device for the engine, and puts the engine to sleep for them."""
 
     def __init__(self, device: Device) -> None:
         self.freed_by_sleep = 0.0
@@ -87,8 +85,10 @@ class OffloadManager:
 
     @contextmanager
     def waking_engine(self) -> Iterator[None]:
-        """Wake the engine's weights for the caller to fill, and only then its cache, so that the
-        sync has memory."""
+        """Wake the engine's weights for the caller to fill, and only then its cache.
+
+        That leaves memory for the sync.
+        """
         if not (self._engine and self._engine_is_asleep):
             yield
             return
