@@ -1,14 +1,15 @@
 """The scheduler's metrics: what a batch holds, how stale it is, and what the engines have done."""
 
 import math
+from collections import Counter
 
 import numpy as np
 
-from rollout.batch import Batch
+from rollout.batch import Array, Batch
+from rollout.chat.trace import FAULTS
 from rollout.replica import EngineWork
 from trainer.curriculum.base import Group
 from trainer.data.prompts import PromptSet
-from trainer.episodes.agents import trace_metrics
 from trainer.episodes.buffer import Buffer
 from trainer.monitoring.metrics import Metrics, episode_metrics, mean_max_min, source_metrics
 
@@ -71,4 +72,24 @@ def work_metrics(work: EngineWork, replicas: int) -> Metrics:
     }
     if math.isfinite(work.quickest_step_s):
         metrics["perf/engine/token_latency_s"] = work.quickest_step_s
+    return metrics
+
+
+def trace_metrics(traces: Array, prefix: str = "") -> Metrics:
+    """Return the statistics of turns, tool calls and tool errors."""
+    by_episode = {
+        f"{prefix}num_turns": [trace.turns for trace in traces],
+        f"{prefix}tool_call_counts": [len(trace.tool_rewards) for trace in traces],
+    }
+    metrics: Metrics = {
+        f"{prefix}tool_errors/{fault}": sum(trace.faults[fault] for trace in traces)
+        for fault in FAULTS
+    }
+    if not prefix:
+        by_episode["agent/branches"] = [1 + len(trace.branches) for trace in traces]
+        by_episode["timing_s/agent_loop/tool_calls"] = [trace.waited_s for trace in traces]
+        metrics |= sum((trace.counts for trace in traces), Counter[str]())
+        metrics["agent/refused_requests"] = sum(trace.refusals for trace in traces)
+    for name, values in by_episode.items():
+        metrics |= mean_max_min(name, np.array(values))
     return metrics

@@ -15,9 +15,9 @@ from trainer.console.bars import bar
 from trainer.data.demonstrations import DemonstrationSet
 from trainer.data.examples import TURNS
 from trainer.data.prompts import PromptSet
-from trainer.episodes.agents import trace_metrics
 from trainer.episodes.environment import Environment
 from trainer.episodes.failed_episodes import UNSAMPLED, failure_metrics, kinds_of, of_kind
+from trainer.episodes.statistics import trace_metrics
 from trainer.evaluation.pass_at_k import are_right, pass_at_k, sizes_of_k
 from trainer.monitoring.dumps import dump, records
 from trainer.monitoring.logger_group import LoggerGroup
