@@ -6,9 +6,12 @@ target is only reported.
 """
 
 import argparse
+import gc
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+
+from tandem_internal.machine import collect_garbage_less_often
 
 # By module. torch and transformers bring the rest.
 PACKAGES = {
@@ -48,8 +51,10 @@ def main(arguments: list[str]) -> None:
             f"Install what is missing: pip install {names}\nFor a machine without a network, "
             f"`pip wheel -w wheels {names}` on another gathers the files."
         )
+    collect_garbage_less_often()
     from benchmarks.gpu.checks import run_checks
 
+    gc.freeze()  # Each check ends with collections, which need not walk the libraries.
     if failed := run_checks(options):
         sys.exit(f"Failed: {'; '.join(failed)}")
 

@@ -82,9 +82,8 @@ def test_the_terminal_has_bars_a_line_a_step_and_a_summary(run):
     lines = re.findall(
         r"step (\d) +reward (\S+) +length \S+ +KL \S+ +entropy \S+ +[\d,.]+ tokens/s", text
     )
-    assert lines == [
-        (str(step), f"{run.metrics[step]['critic/score/mean']:.3g}") for step in range(1, 5)
-    ]
+    rewards = series(run.metrics, "critic/score/mean")
+    assert lines == [(str(step), f"{rewards[step - 1]:.3g}") for step in range(1, 5)]
     assert run.shown.rfind("\x1b[?25h") > run.shown.rfind("\x1b[?25l"), "the cursor is back"
 
     before, after = series(run.metrics, "val-core/letters/acc/mean@1")
@@ -106,16 +105,13 @@ def test_the_folder_holds_what_the_report_shows(run):
     responses = [
         response for group in history.samples()[0]["groups"] for response in group["responses"]
     ]
-    assert max(one["score"] for one in responses) == pytest.approx(
-        run.metrics[1]["critic/score/max"]
-    )
+    first = run.metrics[1]
+    assert max(one["score"] for one in responses) == pytest.approx(first["critic/score/max"])
     for one in responses:
-        assert one["score"] == pytest.approx(
-            sum(c.isascii() and c.isalpha() for c in one["text"]) / 6
-        )
+        letters = sum(c.isascii() and c.isalpha() for c in one["text"])
+        assert one["score"] == pytest.approx(letters / 6)
     ranked = sorted(responses, key=lambda one: one["score"])
     assert ranked[0]["advantage"] < 0 < ranked[-1]["advantage"]
-    first = run.metrics[1]
     tokens = {
         name.partition("/")[2]: value
         for name, value in first.items()
@@ -207,12 +203,9 @@ def test_an_evaluation_of_the_run_folder_agrees_with_stock_transformers(run, tmp
     )
     samples = read_lines(tmp_path / "samples.jsonl")
     model = run.folder / "run/global_step_4/actor/huggingface"
-    assert [sample["output"] for sample in samples] == list(
-        stock_replies(stock_model(model), model)
-    )
-    assert sum(one["score"] for one in samples) / 3 == pytest.approx(
-        run.metrics[4]["val-core/letters/acc/mean@1"]
-    )
+    assert [one["output"] for one in samples] == list(stock_replies(stock_model(model), model))
+    validated = run.metrics[4]["val-core/letters/acc/mean@1"]
+    assert sum(one["score"] for one in samples) / 3 == pytest.approx(validated)
     results = json.loads((tmp_path / "results.json").read_text())
     accuracy = results["sources"]["letters"]["metrics"]["accuracy"]
     assert accuracy["value"] == pytest.approx(sum(one["score"] >= 0.3 for one in samples) / 3)
@@ -241,9 +234,8 @@ def test_pass_at_k_over_parts_and_workers_with_failed_reward_calls(
     ]
     evaluate.main([*line, RAY, "trainer.n_gpus_per_node=2", f"--out={tmp_path}/out"])
     samples = read_lines(tmp_path / "out" / "samples.jsonl")
-    assert [(one["place"][-1], one["sample"]) for one in samples] == [
-        (row, n) for row in "123" for n in range(8)
-    ]
+    places = [(one["place"][-1], one["sample"]) for one in samples]
+    assert places == [(row, n) for row in "123" for n in range(8)]
     kinds = [sum(map(ord, one["output"])) % 7 for one in samples]
     assert [one["right"] for one in samples] == [kind in (1, 2) for kind in kinds]
     results = json.loads((tmp_path / "out" / "results.json").read_text())["sources"]["letters"]
@@ -278,8 +270,6 @@ def test_an_evaluation_with_an_adapter_on_each_engine(
     found = [
         sample["output"][compared] for sample in read_lines(tmp_path / "out" / "samples.jsonl")
     ]
-    assert found == [
-        reply[compared]
-        for reply in stock_replies(stock_adapted(stock_model(model), adapter), model)
-    ]
+    adapted = stock_adapted(stock_model(model), adapter)
+    assert found == [reply[compared] for reply in stock_replies(adapted, model)]
     assert found != [reply[compared] for reply in stock_replies(stock_model(model), model)]

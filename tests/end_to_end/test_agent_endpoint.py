@@ -110,12 +110,10 @@ def test_an_agent_that_branches_is_trained_exactly_reported_and_replayed(
     file = sorted((tmp_path / "run/episodes").iterdir())[0]
     episodes = SavedStep.read(file).episodes
     assert episodes.forks.any() and episodes.turn_rewards.sum() == 0.25 * len(episodes)
-    assert episodes.row_sums(episodes.mask).min() < 5 * 6 + 2 + 3, (
-        "the engine ends a reply at a stop sequence"
-    )
-    assert sum(series(metrics, "perf/engine/tokens")) == pytest.approx(
-        2 * episodes.mask.sum(), rel=1 if "async" in mode else 0.1
-    )
+    fewest_tokens = episodes.row_sums(episodes.mask).min()
+    assert fewest_tokens < 5 * 6 + 2 + 3, "the engine ends a reply at a stop sequence"
+    generated = sum(series(metrics, "perf/engine/tokens"))
+    assert generated == pytest.approx(2 * episodes.mask.sum(), rel=1 if "async" in mode else 0.1)
     samples = json.loads(sorted((tmp_path / "run/samples").iterdir())[0].read_text())
     parts = samples["groups"][0]["responses"][0]["parts"]
     assert {part["kind"] for part in parts} == {"model", "environment", "note"}
@@ -174,9 +172,7 @@ def test_forced_calls_schemas_choices_and_streams_are_trained_as_they_were_sampl
     ]
     train(*task, model, *options, f"{ROLLOUT}.name={engine}")
     assert_exact(metrics := read_metrics(tmp_path))
-    assert metrics[1]["agent/branches/min"] == 5, (
-        "each choice is trained, and so is the stream that was closed"
-    )
+    assert metrics[1]["agent/branches/min"] == 5, "each choice and the closed stream are trained"
     episodes = SavedStep.read(next((tmp_path / "run/episodes").iterdir())).episodes
     assert episodes.row_sums(episodes.mask).min() < 256
 
@@ -212,10 +208,8 @@ def test_the_doctor_runs_the_agent_and_says_where_it_branches(tmp_path, capsys):
     assert "made 3 request(s)" in out
     assert "returned {'score': 5}" in out
     assert "has 2 branch(es)" in out
-    assert (
-        "Request 3 begins a branch, since message 2 (tool) reads '(elided)' where it read 'Long "
-        "output.'" in out
-    )
+    cause = "message 2 (tool) reads '(elided)' where it read 'Long output.'"
+    assert f"Request 3 begins a branch, since {cause}" in out
     with pytest.raises(UserError, match="1 check"):
         doctor.main([*task, f"{ROLLOUT}.agent.command=python -m absent"])
     assert "No module named absent" in capsys.readouterr().out

@@ -92,9 +92,7 @@ def test_agents_are_paused_through_updates_with_dynamic_sampling_and_resumed_in_
     assert_reward_rises(metrics)
     assert 1 <= max(series(metrics, STALENESS)) <= 3 and series(metrics, GAP)[0] < 1e-3
     assert sum(series(metrics, "training/filter_groups/evicted_samples")) > 0
-    assert max(series(metrics, "rollout_corr/rollout_is_max")) > 1.01, (
-        "older tokens are weighted by default"
-    )
+    assert max(series(metrics, "rollout_corr/rollout_is_max")) > 1.01, "older tokens are weighted"
     assert max(series(metrics, "timing_s/agent_loop/tool_calls/max")) >= 1
     # Some episode got its tool's answer only after an update: the tokens on either side of it
     # differ in version.

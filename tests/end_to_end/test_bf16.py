@@ -124,9 +124,8 @@ def test_what_an_fp32_run_has_learnt_survives_an_export_and_a_resume_in_bf16(pub
     line = [*letter_task(tmp_path, published), *SHORT]
     train(*line)
     start, exact = weights(published), weights(tmp_path / "run/global_step_2/actor/huggingface")
-    assert (
-        share_seen({name: tensor.bfloat16() for name, tensor in exact.items()}, exact, start) < 0.2
-    )
+    rounded = {name: tensor.bfloat16() for name, tensor in exact.items()}
+    assert share_seen(rounded, exact, start) < 0.2
 
     export.main([str(tmp_path / "run"), str(tmp_path / "out")])
     assert share_seen(weights(tmp_path / "out"), exact, start) == pytest.approx(1, abs=0.1)

@@ -101,9 +101,8 @@ def test_two_jobs_train_across_both_hosts_at_once(cluster, tmp_path, tiny_model)
     assert first.returncode == 0, output
     assert f"trainer.default_local_dir={cluster.home}/run" in output
     assert (cluster.home / "run" / "global_step_3" / "actor" / "shards" / "__1_0.distcp").is_file()
-    assert series(read_metrics(cluster.home), "actor/grad_norm") == series(
-        read_metrics(tmp_path), "actor/grad_norm"
-    )
+    norms = series(read_metrics(tmp_path), "actor/grad_norm")
+    assert series(read_metrics(cluster.home), "actor/grad_norm") == norms
     files = [
         file
         for folder in (tmp_path, *cluster.ray_folders)

@@ -23,6 +23,7 @@ from tests.support.launches import (
     LETTER_REWARD,
     RAY,
     ROLLOUT,
+    ROOT,
     assert_reward_rises,
     command,
     letter_task,
@@ -66,8 +67,9 @@ print("reply:", reply.outputs[0].text)
 
 
 @needs_vllm
+@pytest.mark.parametrize("has_vllm_cache", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(
-    tmp_path, tiny_model, monkeypatch, messages
+    tmp_path, tiny_model, monkeypatch, messages, has_vllm_cache
 ):
     overrides = letter_task(
         tmp_path, tiny_model(), reward=f"import config\nassert config.MINE\n{LETTER_REWARD}"
@@ -90,7 +92,7 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(
         "trainer.logger=[console,wandb]",
     ]
     environment = {
-        "PYTHONPATH": str(tmp_path / "site"),
+        "PYTHONPATH": f"{tmp_path}/site:{ROOT}",
         "HOME": str(tmp_path),
         "TMPDIR": str(long_temp),
     }
@@ -102,6 +104,8 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(
         "CC": "/absent",
         "TORCHINDUCTOR_CACHE_DIR": "/proc/cache",
     }
+    if has_vllm_cache:  # Otherwise each rank starts another vLLM, to inspect the model's class.
+        environment["VLLM_CACHE_ROOT"] = os.getenv("VLLM_CACHE_ROOT", f"{Path.home()}/.cache/vllm")
     (long_temp / "lscpu").symlink_to(shutil.which("lscpu"))  # For vLLM's CPU build.
     install_broken_flash_attn(tmp_path / "site", "undefined symbol")
     segments = set(Path("/dev/shm").glob("psm_*"))
@@ -255,9 +259,8 @@ def test_the_death_of_tandems_own_ray_is_survived_or_named(tmp_path, tiny_model,
             driver.terminate()
         driver.communicate(timeout=30)
         assert (driver.returncode, survivors(processes)) == (75, []), stderr_of(tmp_path)
-    assert name == "raylet" or "gcs_server process of Tandem's own Ray has died" in stderr_of(
-        tmp_path
-    )
+    if name == "gcs_server":
+        assert "gcs_server process of Tandem's own Ray has died" in stderr_of(tmp_path)
 
 
 @pytest.mark.slow

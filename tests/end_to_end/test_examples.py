@@ -165,19 +165,14 @@ def test_a_gpu_recipe_trains_a_tiny_model_on_the_cpu(tmp_path, tiny_model, monke
             name, tmp_path, *shrunk, *own.get(name, ()), *[f"{MODEL}.path={model}"] * (not stage)
         )
     records = sorted(tmp_path.glob("**/run.json"), key=os.path.getmtime)
-    assert (
-        len(list(tmp_path.glob("**/global_step_1/actor/huggingface/config.json")))
-        == len(records)
-        == stage + 1
-    )
+    models = list(tmp_path.glob("**/global_step_1/actor/huggingface/config.json"))
+    assert len(models) == len(records) == stage + 1
     starts = [
         json.loads(file.read_text())["config"]["actor_rollout_ref"]["model"]["path"]
         for file in records
     ]
-    assert [tmp_path / start for start in starts] == [
-        model,
-        *(file.parent for file in records[:-1]),
-    ]
+    earlier_runs = [file.parent for file in records[:-1]]
+    assert [tmp_path / start for start in starts] == [model, *earlier_runs]
 
 
 @pytest.mark.slow

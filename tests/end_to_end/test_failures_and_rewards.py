@@ -24,7 +24,7 @@ from tests.support.models import stopping_often
 from trainer import evaluate
 
 AGENT = """
-import os, pathlib, tandem
+import contextlib, os, pathlib, tandem
 
 def run(row, conversation):
     does = row["extra_info"]["does"]
@@ -35,9 +35,10 @@ def run(row, conversation):
         conversation.add("assistant", "An expert's answer.")
         return 1
     conversation.generate(max_tokens=2)
-    if does == "recovers" and not marker.exists():
-        marker.touch()
-        raise tandem.InfrastructureError("The sandbox has restarted.")
+    if does == "recovers":
+        with contextlib.suppress(FileExistsError):  # Only the first of two at once may fail.
+            marker.touch(exist_ok=False)
+            raise tandem.InfrastructureError("The sandbox has restarted.")
     if does == "is_down":
         raise tandem.InfrastructureError("The sandbox is down.")
     if does == "raises":
@@ -106,9 +107,8 @@ def test_each_way_in_which_an_agent_can_end(tmp_path, tiny_model, messages):
         tmp_path, tiny_model(), EXPECTED, with_agent(tmp_path), "custom_reward_function.path=null"
     )
     train(*line, "trainer={val_before_train:false,test_freq:1}", f"{ROLLOUT}.val_kwargs.n=2")
-    assert dumped(tmp_path, 1, "score", "failure_kind") == {
-        does: {outcome} for does, outcome in EXPECTED.items()
-    }
+    outcomes = dumped(tmp_path, 1, "score", "failure_kind")
+    assert outcomes == {does: {outcome} for does, outcome in EXPECTED.items()}
     assert dumped(tmp_path, 1, "acc")["wins_a_turn"] == {(1,)}
     step = read_metrics(tmp_path)[1]
     counts = [
@@ -236,9 +236,8 @@ def test_each_way_in_which_a_reward_can_fail_and_the_lowest_score_after_a_resume
         closed.bind(("127.0.0.1", 0))
         (tmp_path / "reward.py").write_text(f"PORT = {closed.getsockname()[1]}\n{REWARD}")
         train(*line)
-    assert dumped(tmp_path, 1, "score", "failure_kind") == {
-        does: {outcome} for does, outcome in expected.items()
-    }
+    outcomes = dumped(tmp_path, 1, "score", "failure_kind")
+    assert outcomes == {does: {outcome} for does, outcome in expected.items()}
 
     # No episode finishes with the lowest score now, and one response makes the whole call of a
     # batch function raise.

@@ -285,6 +285,5 @@ def test_truncated_responses_can_leave_the_loss_and_its_divisor(run, tmp_path, t
     spreads = scores.std(1, ddof=1, keepdims=True) + 1e-6
     advantages = ((scores - scores.mean(1, keepdims=True)) / spreads).ravel()
     assert 0 < is_whole.sum() < 16
-    assert loss == pytest.approx(
-        -np.average(advantages[is_whole], weights=episodes.lengths[is_whole]), abs=1e-5
-    )
+    expected = -np.average(advantages[is_whole], weights=episodes.lengths[is_whole])
+    assert loss == pytest.approx(expected, abs=1e-5)

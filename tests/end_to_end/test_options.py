@@ -105,9 +105,8 @@ def test_dapo_with_correction_dumps_and_sampled_validation(
     losses = [row["score"] for row in rows if "failure" in row]
     assert max(losses) <= min(rewards)
     assert metrics[1]["critic/score/mean"] == pytest.approx(sum(rewards + losses) / len(rows))
-    assert metrics[1]["reward/letters/mean"] == pytest.approx(
-        sum(row["letters"] for row in scored) / len(rows)
-    )
+    letters = sum(row["letters"] for row in scored)
+    assert metrics[1]["reward/letters/mean"] == pytest.approx(letters / len(rows))
     for step in (0, last):
         assert len(read_lines(tmp_path / f"validation/{step}.jsonl")) == 12
 

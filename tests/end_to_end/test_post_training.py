@@ -70,9 +70,7 @@ def test_sft_resumes_and_its_model_goes_on_to_rl_with_a_reward_model(tmp_path):
         f"trainer.rollout_data_dir={rl}",
     ]
     train(*task, *options, "trainer.total_training_steps=1", "data.max_response_length=8")
-    assert read_metrics(rl)[1]["response_length/clip_ratio"] < 0.2, (
-        "it stops at the end of its turn"
-    )
+    assert read_metrics(rl)[1]["response_length/clip_ratio"] < 0.2, "it stops with its turn"
     stock = tf.AutoModelForSequenceClassification.from_pretrained(classifier)
     tokenizer = tf.AutoTokenizer.from_pretrained(classifier)
     for record in map(json.loads, (rl / "1.jsonl").read_text().split("\n")[:-1]):
@@ -80,9 +78,8 @@ def test_sft_resumes_and_its_model_goes_on_to_rl_with_a_reward_model(tmp_path):
         chat = [{"role": "user", "content": question}, {"role": "assistant", "content": output}]
         by_model = stock(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item()
         by_rule = sum(character.isascii() and character.isalpha() for character in output) / 6
-        assert record["score"] == pytest.approx(
-            by_model if int(question[4:]) % 3 else by_rule, abs=1e-4
-        )
+        expected = by_model if int(question[4:]) % 3 else by_rule
+        assert record["score"] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.slow
@@ -100,10 +97,8 @@ def test_sdpo_under_lora_resumes_with_its_teacher_and_exports(tmp_path, tiny_mod
     metrics = read_metrics(tmp_path)
     assert series(metrics, "self_distillation/reprompt_sample_fraction") == [1] * 4
     assert max(series(metrics, GAP)) < 1e-3
-    assert (
-        series(resumed_copy(line, tmp_path, 2), "actor/pg_loss")
-        == series(metrics, "actor/pg_loss")[1:]
-    )
+    resumed = resumed_copy(line, tmp_path, 2)
+    assert series(resumed, "actor/pg_loss") == series(metrics, "actor/pg_loss")[1:]
     with pytest.raises(UserError, match=r"was trained with .*lora_alpha=12"):
         train(*line, f"{MODEL}.lora_alpha=4", "trainer.total_training_steps=5")
 

@@ -109,9 +109,8 @@ def test_an_agents_episodes_are_recorded_as_the_model_saw_them_and_without_secre
     assert sorted(one["row"] for one in dumped) == [0, 0, 1, 1, 2, 2]
     assert len({one["group"] for one in dumped}) == 3
     assert sum(one["trained_tokens"] for one in dumped) == sampled
-    assert sampled == sum(
-        exchange["sampled_tokens"] for one in dumped for exchange in one["exchanges"]
-    )
+    exchanges = [exchange for one in dumped for exchange in one["exchanges"]]
+    assert sum(exchange["sampled_tokens"] for exchange in exchanges) == sampled
     finished, failed = (next(one for one in dumped if one["row"] == row) for row in (0, 1))
     first, second, third = finished["exchanges"]
     assert [message["content"] for message in first["messages"]] == ["Own rules.", "Task."]
@@ -151,10 +150,8 @@ def test_nothing_that_a_run_on_ray_leaves_holds_a_secret(tmp_path, tiny_model, m
     )
     assert done.returncode == 0, done.stderr
     assert_no_secret(tmp_path / "run", done.stdout + done.stderr)
-    assert (
-        "The agent has <hidden> <hidden> <hidden> <hidden>"
-        in (tmp_path / "run/logs/rank_0.log").read_text()
-    )
+    log = (tmp_path / "run/logs/rank_0.log").read_text()
+    assert "The agent has <hidden> <hidden> <hidden> <hidden>" in log
 
 
 def test_a_fork_and_a_rewind_lose_nothing_and_show_each_step_once(
@@ -196,9 +193,7 @@ def test_a_fork_and_a_rewind_lose_nothing_and_show_each_step_once(
         read_metrics(tmp_path / "fork")[step].get(name, 0) for step in (2, 3) for name in phases
     )
     assert f"2 step(s) since the fork at step 1 took {own:.1f} s" in messages.text
-    assert (
-        len(re.findall("^The trained model is in", "\n".join(messages.messages), re.MULTILINE)) == 1
-    )
+    assert len(re.findall("(?m)^The trained model is in", "\n".join(messages.messages))) == 1
 
     train(*line, from_step_1, "trainer={resume_mode:resume_path,total_training_steps:2,seed:3}")
     assert sorted(contents("dumps/*.jsonl")) == ["1.jsonl", "2.jsonl"]
@@ -217,10 +212,8 @@ def test_the_samples_of_an_evaluation_name_their_rows_and_can_be_trained_on(
         [*line, "data={filter_overlong_prompts:true,system_prompt:Hi}", f"--out={tmp_path}/out"]
     )
     samples = read_lines(tmp_path / "out/samples.jsonl")
-    assert [(questions[one["row"]], one["messages"][1]["content"]) for one in samples] == [
-        ("One",) * 2,
-        ("Two",) * 2,
-    ]
+    assert [questions[one["row"]] for one in samples] == ["One", "Two"]
+    assert [one["messages"][1]["content"] for one in samples] == ["One", "Two"]
     capfd.readouterr()
     chosen = next(one for one in samples if one["output"].strip())
     (tmp_path / "chosen.jsonl").write_text(json.dumps(chosen))

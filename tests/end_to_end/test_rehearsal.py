@@ -143,10 +143,8 @@ def test_it_takes_the_launchs_devices_as_far_as_they_are_free(
     monkeypatch, overrides, free_gpus, expected
 ):
     monkeypatch.setattr("trainer.rehearsal.hardware.usable_cores", lambda: 2)
-    assert (
-        choose_hardware(config_with(f"{ROLLOUT}.name=vllm", *overrides), free_gpus, is_cluster=True)
-        == expected
-    )
+    config = config_with(f"{ROLLOUT}.name=vllm", *overrides)
+    assert choose_hardware(config, free_gpus, is_cluster=True) == expected
 
 
 @pytest.mark.slow

@@ -155,9 +155,8 @@ def test_export_the_best_model_and_validation_of_a_checkpoint(job, undisturbed, 
     validation = json.loads((run / "val_only/metrics.jsonl").read_text())["data"]
     assert validation[SCORE] == metrics[5][SCORE]
     assert read_metrics(undisturbed) == metrics
-    assert not [
-        file for file in run.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()
-    ]
+    for file in run.rglob("*"):
+        assert not file.is_file() or b"hunter2" not in file.read_bytes(), file
 
 
 def die_while_idle():

@@ -30,10 +30,8 @@ def test_partial_rollouts_learn_and_resume_with_their_backlog(tmp_path, tiny_mod
     assert series(metrics, "partial/groups_put_off") == [4] * 15 + [0]
     assert 1 <= max(series(metrics, "partial/max_staleness")) <= 2
     assert max(series(metrics, "rollout_corr/rollout_is_max")) > 1.01, "older tokens are weighted"
-    assert (
-        series(resumed_copy(line, tmp_path, 13), "actor/grad_norm")
-        == series(metrics, "actor/grad_norm")[12:]
-    )
+    resumed = resumed_copy(line, tmp_path, 13)
+    assert series(resumed, "actor/grad_norm") == series(metrics, "actor/grad_norm")[12:]
 
 
 @pytest.mark.slow

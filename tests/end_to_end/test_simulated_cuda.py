@@ -95,12 +95,13 @@ def test_a_run_that_is_saved_and_resumed_gives_the_numbers_of_a_cpu(
     # A CPU's own layers round differently, which can change a sampled token.
     monkeypatch.setattr("workers.models.sharded_model.use_eager_layers", lambda _: None)
     monkeypatch.setattr("workers.attention.kernels._can_share_contexts", lambda *_: False)
-    train(*line_of(recipe, tmp_path / "cpu", tiny_model), "trainer.total_training_steps=3")
+    three_steps = "trainer={total_training_steps:3,model_check:skip}"
+    train(*line_of(recipe, tmp_path / "cpu", tiny_model), three_steps)
     line = line_of(recipe, tmp_path / "cuda", tiny_model)
     with simulated_cuda() as gpu:
         # Only the third step shows whether the second had the optimizer's state of the first.
-        for steps in (1, 3):
-            train(*line, CUDA, f"trainer.total_training_steps={steps}")
+        for part in ("trainer.total_training_steps=1", three_steps):
+            train(*line, CUDA, part)
             assert gpu.allocated < gpu.peak / 20, "a run gives its memory back"
     assert_same_training(tmp_path / "cuda", tmp_path / "cpu", steps=3)
     assert "Resuming after step 1" in messages.text

@@ -235,10 +235,8 @@ def test_the_tasks_of_an_array_with_settings_of_their_own_get_folders_of_their_o
     records = {
         file.parent.name: json.loads(file.read_text()) for file in tmp_path.glob("run/*/run.json")
     }
-    assert {name: one["config"]["trainer"]["seed"] for name, one in records.items()} == {
-        "3": 3,
-        "4": 4,
-    }, job.output
+    seeds = {name: one["config"]["trainer"]["seed"] for name, one in records.items()}
+    assert seeds == {"3": 3, "4": 4}, job.output
 
 
 def test_under_salloc_the_run_is_on_the_jobs_nodes(host, tmp_path, tiny_model):

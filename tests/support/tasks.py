@@ -13,7 +13,7 @@ UNEVEN = [
     f"trainer.save_episodes={list(range(1, 61))}",
 ]
 WAITING_AGENT = """
-from trainer.plugins import ToolCall
+from rollout.chat.tool_calls import ToolCall  # `trainer.plugins` has it too, but imports torch.
 
 async def run(row, talk):
     text = (await talk.generate()).text
