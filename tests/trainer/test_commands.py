@@ -7,6 +7,7 @@ import sys
 import pyarrow.parquet as pq
 import pytest
 import yaml
+from huggingface_hub import constants
 
 from config.errors import UserError
 from reward.scorers import default_compute_score
@@ -182,7 +183,7 @@ def test_prepare_reads_sdpos_files(tmp_path, name, answer, response):
         prepare.main([name, "--out", str(tmp_path)])
 
 
-def test_prepare_reads_the_hubs_layout(tmp_path):
+def test_prepare_reads_the_hubs_layout(tmp_path, monkeypatch):
     repository = tmp_path / "hub" / "datasets--openai--gsm8k"
     (folder := repository / "snapshots" / ("0" * 40) / "main").mkdir(parents=True)
     (repository / "refs").mkdir()
@@ -193,10 +194,12 @@ def test_prepare_reads_the_hubs_layout(tmp_path):
             [{"question": "Q", "answer": "#### 1"}] * count,
         )
     offline = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
-    found = run_command("prepare", "gsm8k", "--out", tmp_path, env=offline).stdout.split()[1::3]
-    assert found == ["3", "2"]
-    absent = run_command("prepare", "math", "--out", tmp_path, env=offline)
-    assert (absent.returncode, "--source" in absent.stderr) == (2, True)
+    printed = run_command("prepare", "gsm8k", "--out", tmp_path, env=offline).stdout
+    assert printed.split()[1::3] == ["3", "2"]
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", offline["HF_HUB_CACHE"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match=r"The hub did not supply .*--source"):
+        prepare.main(["math", "--out", str(tmp_path)])
 
 
 def test_every_countdown_task_is_solvable_and_new(monkeypatch):

@@ -12,14 +12,16 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.feather
 import pytest
+from huggingface_hub import constants
 from hypothesis import given
 from hypothesis import strategies as st
 
 from config.errors import UserError
 from config.schema import DataConfig
 from rollout.tokenizer import Tokenizer
-from tests.support.launches import MODEL, config_with, job_of, run_command, verl_row, write_parquet
+from tests.support.launches import MODEL, config_with, job_of, verl_row, write_parquet
 from tests.support.models import write_chat_model
+from trainer import doctor
 from trainer.curriculum.mixture import Mixture
 from trainer.curriculum.stack import build_curriculum
 from trainer.data.files import read_rows
@@ -188,7 +190,9 @@ def test_saved_data_sets_arrow_files_and_parts(load, tmp_path):
         load(f"data.train_files={tmp_path}/both@dev")
 
 
-def test_names_on_the_hub(tmp_path, model):
+def test_names_on_the_hub(tmp_path, model, monkeypatch, capfd, messages):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     repository = tmp_path / "hub" / "datasets--team--sums"
     (snapshot := repository / "snapshots" / ("0" * 40)).mkdir(parents=True)
     (repository / "refs").mkdir()
@@ -204,10 +208,10 @@ def test_names_on_the_hub(tmp_path, model):
         "data.train_files=[team/sums:main@train,team/sums@train]",
         "data.val_files=team/sums@test",
     ]
-    offline = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
-    done = run_command("doctor", "--only", "data", f"{MODEL}.path={model}", *files, env=offline)
-    assert "train: 8 rows read" in done.stdout and "val: 1 rows read" in done.stdout, done.stderr
-    assert "the subsets main, other together" in done.stderr
+    doctor.main(["--only", "data", f"{MODEL}.path={model}", *files])
+    printed = capfd.readouterr().out
+    assert "train: 8 rows read" in printed and "val: 1 rows read" in printed
+    assert "the subsets main, other together" in messages.text
 
 
 def turn(role, content, **more):
