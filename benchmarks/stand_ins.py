@@ -180,9 +180,8 @@ class TimedEngine:
     def _rows(self, rows: Array, finish: Finish) -> Batch:
         self._count_versions(rows)
         ids, lengths = self._ids[rows], self._sampled[rows]
-        spans = np.array(
-            [span for key in ids for span in self._versions[key].items()], dtype=np.int32
-        ).reshape(-1, 2)
+        pairs = [span for key in ids for span in self._versions[key].items()]
+        spans = np.array(pairs, dtype=np.int32).reshape(-1, 2)
         texts = [
             f"{key:8d}" * (length // 2) if finish == Finish.STOP else ""
             for key, length in zip(ids, lengths, strict=True)

@@ -170,10 +170,9 @@ def kl_in_reward(params, inputs):
 
 
 def importance_weights(params, inputs):
+    settings = schema.RolloutCorrectionConfig(**params)
     return {
-        "weights": apply_rollout_correction(
-            batch_of(inputs), schema.RolloutCorrectionConfig(**params), Meter()
-        ).importance_weights
+        "weights": apply_rollout_correction(batch_of(inputs), settings, Meter()).importance_weights
     }
 
 

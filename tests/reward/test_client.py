@@ -38,15 +38,18 @@ def score(tmp_path):
         "def compute_score(data_sources, solution_strs, ground_truths, extra_infos): return [3] * "
         "len(solution_strs)",
         "import torch\ndef compute_score(solution_str): return {'score': torch.tensor([3.0])}",
-        "from verl.utils.reward_score import gsm8k\ndef compute_score(): return 3 * "
-        "gsm8k.compute_score('#### 1', '1')",
-        "from verl.tools.base_tool import BaseTool\nclass T(BaseTool): pass\ndef compute_score(): "
-        "return 3",
+        "from verl.utils.reward_score import gsm8k\n"
+        "def compute_score(): return 3 * gsm8k.compute_score('#### 1', '1')",
+        "from verl.tools.base_tool import BaseTool\n"
+        "class T(BaseTool): pass\n"
+        "def compute_score(): return 3",
         "import numpy\ndef compute_score(solution_str): return numpy.float32(3)",
-        "from signal import *\ndef compute_score(solution_str): signal(SIGALRM, print); alarm(0); "
-        "return 3",
-        "from dataclasses import *\n@dataclass\nclass A: x: 'int' = 3\ndef "
-        "compute_score(solution_str): return A().x",
+        "from signal import *\n"
+        "def compute_score(solution_str): signal(SIGALRM, print); alarm(0); return 3",
+        "from dataclasses import *\n"
+        "@dataclass\n"
+        "class A: x: 'int' = 3\n"
+        "def compute_score(solution_str): return A().x",
     ],
 )
 def test_forms_of_function(score, source):
@@ -134,10 +137,8 @@ def test_a_call_that_hangs_does_not_hold_up_those_that_arrive_after_it(tmp_path)
     with RewardClient(config) as pool:
         [slow] = pool.submit([{"solution_str": 99}])
         for _ in range(3):
-            assert [
+            found = [
                 future.result(30)["score"] for future in pool.submit([{"solution_str": 0}] * 2)
-            ] == [
-                1,
-                1,
             ]
+            assert found == [1, 1]
         assert not slow.done()

@@ -72,12 +72,10 @@ def test_actor_reference_and_critic(load, tiny_model, tmp_path, family, settings
     )
 
     workers.update_actor(batch, lr=0.01)
-    assert (
-        naive.relative_error(
-            workers.group.gradients("actor")[0][0], expected_actor_gradient(stock, batch)
-        )
-        < TOLERANCE
+    error = naive.relative_error(
+        workers.group.gradients("actor")[0][0], expected_actor_gradient(stock, batch)
     )
+    assert error < TOLERANCE
     workers.models.actor.export(tmp_path / "model")
     trained = naive.padded(batch, workers.with_old_log_probs(batch).old_log_probs)
     exported = naive.log_probs_and_entropy(stock_model(tmp_path / "model"), batch)[0] * mask
@@ -88,10 +86,10 @@ def test_actor_reference_and_critic(load, tiny_model, tmp_path, family, settings
         (naive.values(stock, batch) - naive.padded(batch, batch.returns)) ** 2 / 2, mask
     )
     assert metrics["critic/vf_loss"] == pytest.approx(loss.item(), rel=1e-4)
-    assert (
-        naive.relative_error(workers.group.gradients("critic")[0][0], naive.gradients(stock, loss))
-        < TOLERANCE
+    error = naive.relative_error(
+        workers.group.gradients("critic")[0][0], naive.gradients(stock, loss)
     )
+    assert error < TOLERANCE
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", TOLERANCE), ("bf16", 0.1)])
@@ -109,10 +107,10 @@ def test_sft_where_only_the_last_rank_predicts(load, tiny_model, tmp_path, preci
         -naive.log_probs_and_entropy(stock, batch)[0], naive.padded(batch, batch.mask)
     )
     assert metrics["train/loss"] == pytest.approx(loss.item(), rel=tolerance)
-    assert (
-        naive.relative_error(workers.group.gradients("actor")[0][0], naive.gradients(stock, loss))
-        < tolerance
+    error = naive.relative_error(
+        workers.group.gradients("actor")[0][0], naive.gradients(stock, loss)
     )
+    assert error < tolerance
 
 
 @pytest.mark.parametrize("k", [7, None])
@@ -140,13 +138,12 @@ def test_images_that_span_ranks(load, tiny_model, tmp_path, family):
     batch = vision.responses_to(vision.drawn(prompts), (1, 2, 2))
     model = vision.stock_vision_model(tiny_model(family))
     workers.update_actor(batch, lr=0)
-    loss = -(
-        vision.stock_log_probs(model, tiny_model(family), batch) * torch.tensor(batch.advantages)
-    ).mean()
-    assert (
-        naive.relative_error(workers.group.gradients("actor")[0][0], naive.gradients(model, loss))
-        < TOLERANCE
+    log_probs = vision.stock_log_probs(model, tiny_model(family), batch)
+    loss = -(log_probs * torch.tensor(batch.advantages)).mean()
+    error = naive.relative_error(
+        workers.group.gradients("actor")[0][0], naive.gradients(model, loss)
     )
+    assert error < TOLERANCE
 
 
 @SLOW
@@ -202,11 +199,9 @@ def test_bf16_weights_keep_small_updates_and_resume(load, tiny_model, tmp_path):
     workers = load(tiny_model(), f"{ACTOR}.fsdp_config.model_dtype=bf16", "trainer.precision=bf16")
     dtype, undisturbed, resumed = workers.group.run(small_steps)[0]
     # Each step is a twentieth of what bf16 can show beside 1.
-    assert (dtype, undisturbed, resumed) == (
-        torch.bfloat16,
-        pytest.approx(1 - 120e-4, abs=2e-3),
-        undisturbed,
-    )
+    assert dtype == torch.bfloat16
+    assert undisturbed == pytest.approx(1 - 120e-4, abs=2e-3)
+    assert resumed == undisturbed
     workers = load(
         tiny_model(),
         f"{ACTOR}.fsdp_config.model_dtype=bf16",
@@ -217,9 +212,8 @@ def test_bf16_weights_keep_small_updates_and_resume(load, tiny_model, tmp_path):
     found = {
         name: tensor.float() for name, tensor in workers.group.gradients("actor")[0][0].items()
     }
-    assert (
-        naive.relative_error(found, expected_actor_gradient(stock_model(tiny_model()), batch)) < 0.1
-    )
+    error = naive.relative_error(found, expected_actor_gradient(stock_model(tiny_model()), batch))
+    assert error < 0.1
     assert np.isfinite(workers.with_old_log_probs(batch).old_log_probs).all()
 
 

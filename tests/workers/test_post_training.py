@@ -72,9 +72,8 @@ def test_sft_equals_stock_transformers_with_labels(load, tmp_path):
             span = slice(end - len(row[turn]["content"]) - 1, end)
             labels[-1][span] = ids[-1][span]
     pad, stock = torch.nn.utils.rnn.pad_sequence, stock_model(model)
-    loss = stock(
-        pad(ids, batch_first=True), labels=pad(labels, batch_first=True, padding_value=-100)
-    ).loss
+    padded_labels = pad(labels, batch_first=True, padding_value=-100)
+    loss = stock(pad(ids, batch_first=True), labels=padded_labels).loss
     assert metrics["train/loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert LossValidator(workers.models, examples, 3).run(0) == {
         "val/loss": pytest.approx(loss.item(), rel=1e-5)
@@ -113,10 +112,8 @@ def test_lora_from_an_adapter_equals_peft(load, tiny_model, tmp_path, family, se
     )
 
     workers.update_actor(batch, lr=0.01)
-    assert (
-        naive.relative_error(gradient_of(workers), expected_actor_gradient(stock, batch))
-        < TOLERANCE
-    )
+    error = naive.relative_error(gradient_of(workers), expected_actor_gradient(stock, batch))
+    assert error < TOLERANCE
     workers.models.actor.export(tmp_path / "merged")
     trained = naive.padded(batch, workers.with_old_log_probs(batch).old_log_probs)
     merged = naive.log_probs_and_entropy(stock_model(tmp_path / "merged"), batch)[0] * mask
@@ -166,10 +163,8 @@ def test_in_bf16_only_what_trains_is_held_in_fp32(load, tiny_model):
     workers = load(tiny_model("qwen3_moe"), *options, critic=tiny_model(critic=True))
     assert workers.update_actor(training_batch(), lr=0.01)["actor/grad_norm"] > 0
     assert workers.update_critic(training_batch(), lr=0.01)["critic/grad_norm"] > 0
-    assert workers.group.run(kinds)[0] == {
-        (True, True, torch.float32),
-        (False, False, torch.bfloat16),
-    }
+    found = workers.group.run(kinds)[0]
+    assert found == {(True, True, torch.float32), (False, False, torch.bfloat16)}
 
 
 @pytest.mark.parametrize(
@@ -315,9 +310,8 @@ def test_sdpo_over_two_steps(load, tiny_model, family, teacher):
 
 
 def test_a_frozen_teacher_of_another_shape_sees_the_plain_prompt(load, tiny_model, tmp_path):
-    tf.AutoModelForCausalLM.from_config(
-        architecture("qwen2", hidden_size=64, vocab_size=VOCABULARY + 8)
-    ).save_pretrained(tmp_path)
+    teacher = architecture("qwen2", hidden_size=64, vocab_size=VOCABULARY + 8)
+    tf.AutoModelForCausalLM.from_config(teacher).save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
     adapter = write_adapter(tmp_path / "adapter", tiny_model())
     options = [

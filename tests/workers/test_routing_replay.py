@@ -54,9 +54,8 @@ def with_random_choices(batch, family):
 def forced_log_probs(model, family, row):
     """Run one row through stock transformers, with each family's router weights written out."""
     [stored] = row.routed_experts
-    choices = torch.tensor(
-        np.concatenate([stored.prompt, stored.response, stored.response[-1:]])
-    ).long()
+    by_position = np.concatenate([stored.prompt, stored.response, stored.response[-1:]])
+    choices = torch.tensor(by_position).long()
 
     def force(number):
         def hook(router, inputs, outputs):

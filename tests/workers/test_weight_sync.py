@@ -112,10 +112,8 @@ def test_dynamic_dispatch_gives_the_same_samples(load, tiny_model):
         sample(load(tiny_model(), f"{ROLLOUT}.dynamic_dispatch={is_on}"))[0]
         for is_on in (False, True)
     )
-    assert (dynamic.ids.tolist(), dynamic.token_ids.tolist()) == (
-        fixed.ids.tolist(),
-        fixed.token_ids.tolist(),
-    )
+    assert dynamic.ids.tolist() == fixed.ids.tolist()
+    assert dynamic.token_ids.tolist() == fixed.token_ids.tolist()
 
 
 def test_the_gap_shows_a_sync_that_was_left_out(load, tiny_model):

@@ -130,9 +130,8 @@ def test_lora(zoo, family, tmp_path):
     )
 
     checkpoint = short_run(tmp_path, source, f"{MODEL}.lora_rank=4")
-    ours = peft.PeftModel.from_pretrained(
-        stock_model(source / REFERENCE), checkpoint / "actor/lora_adapter"
-    ).eval()
+    adapter = checkpoint / "actor/lora_adapter"
+    ours = peft.PeftModel.from_pretrained(stock_model(source / REFERENCE), adapter).eval()
     merged = log_probs(stock_model(checkpoint / "actor/huggingface"))
     torch.testing.assert_close(log_probs(ours), merged, atol=1e-4, rtol=0)
     assert (merged - log_probs(stock_model(source / REFERENCE))).abs().max() > 1e-2
@@ -154,9 +153,8 @@ def test_a_checkpoint_of_qwen3_5s_language_model_resumes_and_exports(
     with monkeypatch.context() as earlier:
         earlier.delitem(MODEL_SPECS, "qwen3_5")
         checkpoint = short_run(tmp_path, source, lora)
-        expected = resumed_copy(
-            [*letter_task(tmp_path, source), *SHORT, lora, TWO_STEPS], tmp_path, 1
-        )[2]
+        line = [*letter_task(tmp_path, source), *SHORT, lora, TWO_STEPS]
+        expected = resumed_copy(line, tmp_path, 1)[2]
     export.main([str(checkpoint), str(tmp_path / "out"), "--dtype=fp32"])
     found, earlier = (
         load_file(out / "model.safetensors")

@@ -77,14 +77,10 @@ def test_chat_completions(folder, streams):
         [choice], usage = first.choices, first.usage
         assert (first.model, choice.finish_reason) == ("gpt-9", "tool_calls")
         assert (choice.message.content, choice.message.reasoning_content) == ("I add.", "Hm.")
-        assert [json.loads(one.function.arguments) for one in choice.message.tool_calls] == [
-            {"a": 3, "b": 4},
-            {"a": 1, "b": 0},
-        ]
-        assert (usage.prompt_tokens, usage.completion_tokens) == (
-            len(episode.requests[0].prompt_ids),
-            len(CALLING) + 1,
-        )
+        found = [json.loads(one.function.arguments) for one in choice.message.tool_calls]
+        assert found == [{"a": 3, "b": 4}, {"a": 1, "b": 0}]
+        assert usage.prompt_tokens == len(episode.requests[0].prompt_ids)
+        assert usage.completion_tokens == len(CALLING) + 1
         answers = zip(choice.message.tool_calls, "71", strict=True)
         messages += [
             choice.message,
@@ -122,10 +118,8 @@ def test_anthropic_messages(folder, streams):
         counted, first = client.messages.count_tokens(**options), complete()
         thinking, text, *calls = first.content
         assert (thinking.thinking, text.text, first.stop_reason) == ("Hm.", "I add.", "tool_use")
-        assert [(one.name, one.input) for one in calls] == [
-            ("add", {"a": 3, "b": 4}),
-            ("add", {"a": 1, "b": 0}),
-        ]
+        found = [(one.name, one.input) for one in calls]
+        assert found == [("add", {"a": 3, "b": 4}), ("add", {"a": 1, "b": 0})]
         assert (
             counted.input_tokens == first.usage.input_tokens == len(episode.requests[0].prompt_ids)
         )
@@ -180,12 +174,8 @@ def test_the_responses_stream_helper(folder):
         options = {"model": "any", "input": "Sum?", "tools": [{"type": "function", **FUNCTION}]}
         with openai_client(episode).responses.stream(**options) as stream:
             response = stream.get_final_response()
-    assert [item.type for item in response.output] == [
-        "reasoning",
-        "message",
-        "function_call",
-        "function_call",
-    ]
+    found = [item.type for item in response.output]
+    assert found == ["reasoning", "message", "function_call", "function_call"]
     assert (response.output_text, response.usage.output_tokens) == ("I add.", len(CALLING) + 1)
 
 
@@ -219,11 +209,9 @@ def test_stop_max_tokens_and_the_choice_of_calls(folder):
         stopped = client.messages.create(
             model="any", messages=QUESTION, max_tokens=99, stop_sequences=["END"]
         )
-        assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == (
-            "Go. ",
-            "stop_sequence",
-            "END",
-        )
+        assert stopped.content[0].text == "Go. "
+        assert stopped.stop_reason == "stop_sequence"
+        assert stopped.stop_sequence == "END"
         [choice] = ask(episode, max_completion_tokens=3).choices
         assert (choice.message.content, choice.finish_reason) == ("abc", "length")
         assert (
@@ -362,9 +350,8 @@ def test_size_and_malformed_bodies(folder):
             "before the body is sent"
         )
         assert post(episode, iter([b" " * (MAX_REQUEST_BYTES + 1)]))[0] == 413
-        assert [post(episode, body)[0] for body in (b"{", b"[]", b"{}", b"\xff", b"[" * 10**5)] == [
-            400
-        ] * 5
+        statuses = [post(episode, body)[0] for body in (b"{", b"[]", b"{}", b"\xff", b"[" * 10**5)]
+        assert statuses == [400] * 5
 
 
 def test_concurrent_calls_up_to_the_limit_and_the_rate(folder):

@@ -183,10 +183,8 @@ def test_what_a_client_has_read_before_it_closes_the_stream_is_trained(folder):
             time.sleep(0.01)
     row = row_of_episode(episode)
     assert episode.tokenizer.backend.decode(row.token_ids[row.mask]) == text == "<answer>7</answer>"
-    assert (episode.trace.exchanges[0]["finish"], row.finish.tolist()) == (
-        "disconnect",
-        [Finish.STOP],
-    )
+    assert episode.trace.exchanges[0]["finish"] == "disconnect"
+    assert row.finish.tolist() == [Finish.STOP]
 
 
 PIECES = [

@@ -91,9 +91,8 @@ def test_an_agent_that_fails_costs_its_episode_and_leaves_no_process(folder, tmp
     for trace, cause in zip(failed, causes.values(), strict=False):
         assert cause in trace.failure.splitlines()[-1]
     assert (well.failure, well.reward) == (None, {"score": 3, "key": "<the episode's key>"})
-    assert len((tmp_path / "pids").read_text().split()) == 2 * len(infos) and not alive(
-        tmp_path / "pids"
-    )
+    assert len((tmp_path / "pids").read_text().split()) == 2 * len(infos)
+    assert not alive(tmp_path / "pids")
 
 
 def test_what_a_command_is_given_and_how_its_last_line_is_read(folder, tmp_path, monkeypatch):
@@ -130,13 +129,10 @@ print(lines.get(does, '{"answer": 7}'), end="\\n\\n")
         "ground_truth": "7",
     }
     assert scored.reward == {"score": 1, "row": row | {"extra_info": infos[0]}}
-    assert [(trace.reward, trace.failure) for trace in (unscored, overflowed, rewarded)] == [
-        (None, None)
-    ] * 3
-    assert (batch.finish[2], batch.split(batch.turn_rewards)[3].tolist()) == (
-        Finish.LENGTH,
-        [0, 0, 0.5],
-    )
+    outcomes = [(trace.reward, trace.failure) for trace in (unscored, overflowed, rewarded)]
+    assert outcomes == [(None, None)] * 3
+    assert batch.finish[2] == Finish.LENGTH
+    assert batch.split(batch.turn_rewards)[3].tolist() == [0, 0, 0.5]
     assert [trace.ended_at_limit for trace in (unscored, overflowed)] == [False, True]
     assert "json.dumps" in as_dict.failure and "caches responses" in silent.failure
     assert [trace.is_outage for trace in (as_dict, silent, down)] == [False, True, True]
@@ -198,10 +194,8 @@ def test_a_printed_score_counts_beside_a_named_function_only_on_request(
         folder, [["a"]], *options, infos=[{"code": "print(json.dumps({'score': 1}))"}]
     )
     [trace] = batch.traces
-    assert (trace.reward, any("printed_score=true" in note for note in trace.notes)) == (
-        reward,
-        reward is None,
-    )
+    assert trace.reward == reward
+    assert any("printed_score=true" in note for note in trace.notes) == (reward is None)
 
 
 def test_a_command_need_not_read_a_large_row(folder, tmp_path):
@@ -255,11 +249,9 @@ def run(row, conversation):
     batch, tokenizer, requests = run_episodes(
         folder, [["abc", "1", "2", f"Now.{call('add', a=1)}!?"]], function(tmp_path, source)
     )
-    assert (batch.traces[0].failure, batch.turn_rewards[-1], batch.turn_rewards.sum()) == (
-        None,
-        2,
-        2,
-    )
+    assert batch.traces[0].failure is None
+    assert batch.turn_rewards[-1] == 2
+    assert batch.turn_rewards.sum() == 2
     assert "Sum?<|im_end|>\n<|im_start|>assistant\nab<|im_end|>" in tokenizer.backend.decode(
         requests[-1].prompt_ids
     )

@@ -87,15 +87,12 @@ def run(row, conversation):
     arguments = folder, [["ab", "cd"], ["ef", "gh"]], function(tmp_path, source)
     (apart, *_) = run_episodes(*arguments, start=AgentService.start)
     (inside, *_) = run_episodes(*arguments)
-    assert (apart.token_ids.tolist(), apart.mask.tolist()) == (
-        inside.token_ids.tolist(),
-        inside.mask.tolist(),
-    )
+    assert apart.token_ids.tolist() == inside.token_ids.tolist()
+    assert apart.mask.tolist() == inside.mask.tolist()
     assert [text[:2] + text[-2:] for text in apart.texts] == ["abcd", "efgh"]
     assert inside.traces[0].reward == {"score": os.getpid(), "torch": True}
-    assert not apart.traces[0].reward["torch"] and not psutil.pid_exists(
-        apart.traces[0].reward["score"]
-    )
+    assert not apart.traces[0].reward["torch"]
+    assert not psutil.pid_exists(apart.traces[0].reward["score"])
 
 
 def test_a_plugins_parser_runs_there_with_its_settings_and_the_runs_secrets(folder, tmp_path):
@@ -126,9 +123,8 @@ def run(row, conversation):
         folder, [["a"]], function(tmp_path, source), *options, start=AgentService.start
     )
     call = batch.traces[0].reward
-    assert (call["name"], call["shown"]) == ("given", "It is <hidden>.") and call[
-        "pid"
-    ] != os.getpid()
+    assert (call["name"], call["shown"]) == ("given", "It is <hidden>.")
+    assert call["pid"] != os.getpid()
 
 
 def test_a_mistake_at_its_start_is_raised_and_leaves_no_process(folder, tmp_path):

@@ -59,9 +59,10 @@ def test_a_response_whose_siblings_were_left_out_teaches_nothing():
 
 
 def test_mask_truncated_samples_spares_those_that_scored():
-    assert advantages(
+    found = advantages(
         [[1, 0]], 2, Finish.LENGTH, adv_estimator="rloo", mask_truncated_samples=True
-    ) == [1, 0]
+    )
+    assert found == [1, 0]
 
 
 def test_reinforce_plus_plus_carries_the_return_across_a_hole():

@@ -94,11 +94,9 @@ def test_clip_cov_chooses_its_share_at_random_from_within_the_bounds():
         random_within_bounds(advantages, log_probs, config, np.random.default_rng(n))
         for n in (1, 2)
     )
-    assert (
-        len({*first}) == 20
-        and {*first} != {*second}
-        and ((covariance[first] > 1) & (covariance[first] < 2)).all()
-    )
+    assert len({*first}) == 20
+    assert {*first} != {*second}
+    assert ((covariance[first] > 1) & (covariance[first] < 2)).all()
 
 
 @pytest.mark.parametrize("name", ["kl_cov", "clip_cov"])
@@ -139,9 +137,8 @@ def gdpo(extras, **settings):
     batch = Batch.of_rows([([0], [0]), ([0], [0] * 2), ([0], [0]), ([1], [0] * 3), ([1], [0])])
     columns = {name: objects(values) for name, values in extras.items()}
     config = AlgorithmConfig(adv_estimator="gdpo", gdpo_reward_keys=["acc", "format"], **settings)
-    return add_advantages(
-        batch.with_columns(extras=columns, rewards=np.zeros(8)), config, 3
-    ).advantages
+    scored = batch.with_columns(extras=columns, rewards=np.zeros(8))
+    return add_advantages(scored, config, 3).advantages
 
 
 def test_gdpo_normalises_each_reward_by_itself():

@@ -36,8 +36,8 @@ HARMONY = (
     "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Paris"
 )
 ECHO = (
-    "def compute_score(solution_str, prompt, messages, extra_info):\n    return {'score': 0, "
-    "**locals()}"
+    "def compute_score(solution_str, prompt, messages, extra_info):\n"
+    "    return {'score': 0, **locals()}"
 )
 
 
@@ -96,14 +96,12 @@ def test_a_function_can_ask_for_the_prompt_and_the_messages(tokenizer, tmp_path)
     fields = scored(batch, tokenizer, function=ECHO, path=tmp_path).extras
     assert fields["solution_str"].tolist() == [HARMONY, "Hm.</think>Paris"]
     reply = {"role": "assistant", "content": "Paris", "reasoning_content": "Hm."}
-    assert (
-        fields["prompt"].tolist() == [QUESTION] * 2
-        and fields["messages"].tolist() == [[*QUESTION, reply]] * 2
-    )
+    assert fields["prompt"].tolist() == [QUESTION] * 2
+    assert fields["messages"].tolist() == [[*QUESTION, reply]] * 2
 
     own_values = (
-        "def compute_score(prompt='own', **rest):\n    return {'score': 0, 'got': [prompt, "
-        "*rest.items()]}"
+        "def compute_score(prompt='own', **rest):\n"
+        "    return {'score': 0, 'got': [prompt, *rest.items()]}"
     )
     options = ["custom_reward_function.prepend_prompt=true"]
     scores = scored(batch, tokenizer, *options, function=own_values, path=tmp_path)
@@ -118,12 +116,8 @@ def test_a_tools_output_earns_nothing(folder, tmp_path):  # noqa: F811
     assert scored(batch, tokenizer, rows=rows).scores.tolist() == [-1, 0, 1]
     fields = scored(batch, tokenizer, function=ECHO, path=tmp_path).extras
     assert "tool\n\nAnswer: 42" in fields["solution_str"][0]
-    assert [message["role"] for message in fields["messages"][0]] == [
-        "user",
-        "assistant",
-        "tool",
-        "assistant",
-    ]
+    found = [message["role"] for message in fields["messages"][0]]
+    assert found == ["user", "assistant", "tool", "assistant"]
     assert fields["messages"][0][1]["tool_calls"][0]["function"]["name"] == "echo"
 
 
@@ -146,8 +140,10 @@ def test_a_restarted_context_is_not_part_of_the_length(folder, tmp_path):  # noq
 
 def test_a_reward_that_hangs_is_reported_at_once_and_given_up(tokenizer, tmp_path, messages):
     hangs = (
-        "import asyncio\nasync def compute_score():\n"
-        f"    open('{tmp_path}/calls', 'a').write('x')\n    await asyncio.sleep(99)"
+        "import asyncio\n"
+        "async def compute_score():\n"
+        f"    open('{tmp_path}/calls', 'a').write('x')\n"
+        "    await asyncio.sleep(99)"
     )
     options = "reward={timeout_s:0.2,max_concurrent:8,max_retries:1,retry_wait_s:0}"
     with pytest.raises(StopError, match=r"retries did not mend.*took more than 0\.2 s"):
@@ -164,8 +160,9 @@ def test_a_reward_that_hangs_is_reported_at_once_and_given_up(tokenizer, tmp_pat
 
 def test_one_slow_group_does_not_cost_the_batch(tokenizer, tmp_path):
     slow = (
-        "import asyncio\nasync def compute_score(solution_str):\n    return await "
-        "asyncio.sleep(float(solution_str), 1)"
+        "import asyncio\n"
+        "async def compute_score(solution_str):\n"
+        "    return await asyncio.sleep(float(solution_str), 1)"
     )
     batch = batch_of(tokenizer, *[("Q", "99")] * 40, *[("R", "0")] * 200)
     options = "reward={timeout_s:0.2,max_concurrent:8,max_retries:1}"
@@ -177,8 +174,10 @@ def test_one_slow_group_does_not_cost_the_batch(tokenizer, tmp_path):
 
 def test_retries_mend_a_reward_that_often_times_out(tokenizer, tmp_path):
     flaky = (
-        "import asyncio, itertools\ncalls = itertools.count()\nasync def compute_score():\n    "
-        "return await asyncio.sleep(0 if next(calls) % 4 else 99, 1)"
+        "import asyncio, itertools\n"
+        "calls = itertools.count()\n"
+        "async def compute_score():\n"
+        "    return await asyncio.sleep(0 if next(calls) % 4 else 99, 1)"
     )
     options = "reward={timeout_s:0.2,max_concurrent:32,max_failure_ratio:0.02,retry_wait_s:0}"
     batch = scored(
@@ -234,19 +233,17 @@ def test_huge_fields_and_fields_without_end_are_bounded(tokenizer, tmp_path, mes
         function=function,
         path=tmp_path,
     )
-    assert (
-        len(batch.extras) < 256
-        and batch.extras["acc"].tolist() == [1] * 9
-        and "are dropped" in messages.text
-    )
+    assert len(batch.extras) < 256
+    assert batch.extras["acc"].tolist() == [1] * 9
+    assert "are dropped" in messages.text
     assert batch.extras["text"][0].endswith("49,900,000 more characters were cut)")
     assert "was dropped" in batch.extras["list"][0]
 
 
 def test_a_function_that_compares_responses_gets_the_sound_ones_together(tokenizer, tmp_path):
     function = (
-        "def compute_score(solution_strs):\n    return [int(text) + len(solution_strs) for text in "
-        "solution_strs]"
+        "def compute_score(solution_strs):\n"
+        "    return [int(text) + len(solution_strs) for text in solution_strs]"
     )
     batch = batch_of(tokenizer, ("Q", "10"), ("Q", "x"), ("Q", "20"))
     assert scored(batch, tokenizer, function=function, path=tmp_path).scores.tolist() == [12, 0, 22]
@@ -255,13 +252,14 @@ def test_a_function_that_compares_responses_gets_the_sound_ones_together(tokeniz
 def test_a_judge_that_is_down_is_no_loss_though_it_does_not_say_so(tokenizer, tmp_path):
     """The best and the worst response are still scored, since they never reach the judge."""
     (tmp_path / "reward.py").write_text(
-        "import os\ndef compute_score(solution_str):\n"
+        "import os\n"
+        "def compute_score(solution_str):\n"
         "    if solution_str != 'good': return 2 * (solution_str == 'exact')\n"
-        f"    assert not os.path.exists('{tmp_path}/down')\n    return 1"
+        f"    assert not os.path.exists('{tmp_path}/down')\n"
+        "    return 1"
     )
-    config = config_with(
-        f"custom_reward_function.path={tmp_path}/reward.py", "reward.num_workers=1"
-    ).reward
+    function = f"custom_reward_function.path={tmp_path}/reward.py"
+    config = config_with(function, "reward.num_workers=1").reward
     batch = batch_of(tokenizer, ("Q", "good"), ("Q", "exact"), ("Q", "bad"))
     with RewardClient(config) as pool:
         scorer = Rewards(config, pool, tokenizer)
@@ -275,9 +273,8 @@ def test_a_judge_that_is_down_is_no_loss_though_it_does_not_say_so(tokenizer, tm
 
 def test_named_functions_are_added_to_a_reward_models_score(tokenizer, tmp_path):
     (tmp_path / "own.py").write_text("def brief(solution_str): return -len(solution_str)")
-    config = config_with(
-        f"reward.functions=[{tmp_path}/own.py:brief]", "reward.num_workers=1"
-    ).reward
+    functions = f"reward.functions=[{tmp_path}/own.py:brief]"
+    config = config_with(functions, "reward.num_workers=1").reward
     examples = {0: Example("", QUESTION, "chat", None, {}, "model")}
     with RewardClient(config) as pool:
         scorer = Rewards(
@@ -286,18 +283,18 @@ def test_named_functions_are_added_to_a_reward_models_score(tokenizer, tmp_path)
         batch = scorer.add_scores(
             batch_of(tokenizer, ("Q", "abc"), ("Q", "a")), examples, FailedEpisodes()
         )
-    assert (batch.scores.tolist(), batch.extras["reward_model"][0], "acc" in batch.extras) == (
-        [7, 0],
-        10,
-        False,
-    )
+    assert batch.scores.tolist() == [7, 0]
+    assert batch.extras["reward_model"][0] == 10
+    assert "acc" not in batch.extras
 
 
 @needs_peers
 def test_a_reward_reads_the_thinking_that_the_template_has_dropped(tmp_path):
     (tmp_path / "agent.py").write_text(
-        "def run(row, talk):\n    talk.generate()\n    talk.add('user', 'Sure?')\n    "
-        "talk.generate()"
+        "def run(row, talk):\n"
+        "    talk.generate()\n"
+        "    talk.add('user', 'Sure?')\n"
+        "    talk.generate()"
     )
     script = ["<think>\nHm.\n</think>\n\nIt is 7.", "Yes."]
     batch, _, _ = run_episodes(
@@ -326,12 +323,8 @@ def test_stalling_costs_what_losing_does_and_keeps_the_points_also_after_a_resum
 
     first, resumed = FailedEpisodes(), FailedEpisodes()
     stalled = [game(3, 0, ended_at_limit=True), game(left_unfinished=True)]
-    assert scored_traces(tokenizer, [game(3, 1), game(3, -1), *stalled], first).scores.tolist() == [
-        4,
-        2,
-        2,
-        -1,
-    ]
+    found = scored_traces(tokenizer, [game(3, 1), game(3, -1), *stalled], first).scores.tolist()
+    assert found == [4, 2, 2, -1]
     resumed.resume(first.take_metrics())
     assert scored_traces(tokenizer, stalled, resumed).scores.tolist() == [2, -1]
     assert scored_traces(tokenizer, [game(3, 1), *stalled]).scores.tolist() == [4, 3, 0]
@@ -344,9 +337,8 @@ def test_no_reward_is_no_better_than_the_agents_worst_and_a_penalty_is_no_part_o
     traces = [Trace(reward=-1), Trace(), Trace(reward=1)]
     option = f"reward.functions=[{tmp_path}/own.py:brief]"
     assert scored_traces(tokenizer, traces, None, option).scores.tolist() == [-1.5, -1.5, 0.5]
-    assert scored_traces(
-        tokenizer, [Trace(rewards_turns=True, turn_rewards=[1])], None, option
-    ).extras["acc"].tolist() == [1]
+    won = scored_traces(tokenizer, [Trace(rewards_turns=True, turn_rewards=[1])], None, option)
+    assert won.extras["acc"].tolist() == [1]
 
 
 def test_a_loss_is_the_worst_in_each_field_that_is_compared_and_has_no_vote(tokenizer):

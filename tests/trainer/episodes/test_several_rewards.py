@@ -113,12 +113,9 @@ def test_what_trls_form_is_given(score):
 def test_a_function_of_trl_itself(score):
     rows = [row | {"prompt": [{"role": "user", "content": "Q"}]} for row in ROWS]
     texts = ("<think>a</think>b", "b")
-    assert score(
-        [f"{PEERS}/trl/rewards/format_rewards.py:think_format_reward"], texts, rows=rows
-    ).scores.tolist() == [
-        1,
-        0,
-    ]
+    functions = [f"{PEERS}/trl/rewards/format_rewards.py:think_format_reward"]
+    found = score(functions, texts, rows=rows).scores.tolist()
+    assert found == [1, 0]
 
 
 def test_a_failure_or_no_score_at_all_costs_one_response(score, messages):
@@ -139,22 +136,13 @@ def test_rewards_for_tokens_stay_on_their_tokens_and_the_rest_lies_on_the_last(s
     batch = score(
         ["by_token", "by_token_in_trls_form", "exact"], ("ab", "xyz"), "reward.weights=[2,0.25,10]"
     )
-    assert TokenRewards(AlgorithmConfig()).add_to(batch, Meter()).rewards.tolist() == [
-        0.25,
-        11.25,
-        0.25,
-        1.25,
-        2.25,
-    ]
-    assert (batch.scores.tolist(), list(batch.extras)) == (
-        [11.5, 3.75],
-        ["score", "by_token", "by_token_in_trls_form", "exact"],
-    )
+    found = TokenRewards(AlgorithmConfig()).add_to(batch, Meter()).rewards.tolist()
+    assert found == [0.25, 11.25, 0.25, 1.25, 2.25]
+    assert batch.scores.tolist() == [11.5, 3.75]
+    assert list(batch.extras) == ["score", "by_token", "by_token_in_trls_form", "exact"]
 
 
 def test_a_column_named_ground_truth_is_passed_as_it_is(score):
     rows = [{"prompt": "Q", "ground_truth": truth} for truth in ("ab", "c")]
-    assert score(["by_name"], ("ab", "xyz"), "data.answer_key=null", rows=rows).scores.tolist() == [
-        1,
-        0,
-    ]
+    found = score(["by_name"], ("ab", "xyz"), "data.answer_key=null", rows=rows).scores.tolist()
+    assert found == [1, 0]

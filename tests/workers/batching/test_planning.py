@@ -58,10 +58,8 @@ def test_groups_stay_together_when_that_is_balanced_and_split_when_it_is_not():
     assert sorted(plan_micro_batches(batch, 4, TokenBudget(1000))) == [
         [list(range(n, n + 4))] for n in (0, 4, 8, 12)
     ]
-    assert [
-        len(rank_plan[0])
-        for rank_plan in plan_micro_batches(batch.take(range(4)), 2, TokenBudget(1000))
-    ] == [2, 2]
+    plans = plan_micro_batches(batch.take(range(4)), 2, TokenBudget(1000))
+    assert [len(rank_plan[0]) for rank_plan in plans] == [2, 2]
 
 
 @given(batches, st.integers(1, 4))

@@ -113,10 +113,10 @@ def test_the_gradient(load, tiny_model, tmp_path, family, group_ids):
     workers.group.run(count_images)
     workers.update_actor(batch, lr=0)
     loss = -(stock_log_probs(model, folder, batch) * torch.tensor(batch.advantages)).mean()
-    assert (
-        naive.relative_error(workers.group.gradients("actor")[0][0], naive.gradients(model, loss))
-        < TOLERANCE
+    error = naive.relative_error(
+        workers.group.gradients("actor")[0][0], naive.gradients(model, loss)
     )
+    assert error < TOLERANCE
     image_inputs = [
         image_input for prompt in batch.prompts.values() for image_input in prompt.image_inputs
     ]
@@ -146,10 +146,8 @@ def test_a_frozen_tower_and_lora_with_a_rank_without_images(
         for name, weight in after.named_parameters()
         if not weight.equal(before.get_parameter(name))
     }
-    assert (
-        any("language_model" in name for name in changed)
-        and any("visual" in name for name in changed) != frozen
-    )
+    assert any("language_model" in name for name in changed)
+    assert any("visual" in name for name in changed) != frozen
     for model, column in (
         (before, batch.ref_log_probs),
         (after, workers.with_old_log_probs(batch).old_log_probs),
@@ -227,12 +225,10 @@ def test_an_image_token_in_a_response_is_just_a_token(load, tiny_model, tmp_path
     batch = responses_to(drawn(prompts), (0, 3))
     before = workers.with_old_log_probs(batch).old_log_probs
     batch.token_ids[1] = prompts.encoder.images.token_id
-    assert np.flatnonzero(
+    found = np.flatnonzero(
         abs(workers.with_old_log_probs(batch).old_log_probs - before) > 1e-5
-    ).tolist() == [
-        1,
-        2,
-    ]
+    ).tolist()
+    assert found == [1, 2]
 
 
 @pytest.mark.slow

@@ -75,10 +75,8 @@ def test_every_part_is_compiled_once_and_gives_the_stock_gradient(tiny_model):
 def test_each_family(tiny_model, messages, family):
     with compiled_workers(tiny_model(family)) as workers:
         actual = gradient(workers, training_batch())
-        assert (
-            workers.group.worker.device.compiler.variants
-            and "without torch.compile" not in messages.text
-        )
+        assert workers.group.worker.device.compiler.variants
+        assert "without torch.compile" not in messages.text
     expected = expected_actor_gradient(stock_model(tiny_model(family)), training_batch())
     assert naive.relative_error(actual, expected) < TOLERANCE
 
@@ -96,10 +94,8 @@ def test_an_adapter_and_the_reference_forward_pass_without_it(
         actual = gradient(workers, batch)
         reference = workers.with_ref_log_probs(batch).ref_log_probs
     expected = expected_actor_gradient(stock_adapted(stock_model(tiny_model()), adapter), batch)
-    assert (
-        naive.relative_error(actual, expected) < tolerance
-        and "without torch.compile" not in messages.text
-    )
+    assert naive.relative_error(actual, expected) < tolerance
+    assert "without torch.compile" not in messages.text
     plain = naive.log_probs_and_entropy(stock_model(tiny_model()), batch)[0] * naive.padded(
         batch, batch.mask
     )
