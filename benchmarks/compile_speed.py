@@ -24,13 +24,13 @@ def random_batch(workload: str, prompts: int, vocabulary: int = VOCABULARY) -> B
     An update's time does not depend on what they say.
     """
     random, longest = np.random.default_rng(0), WORKLOADS[workload].new_tokens
+
+    def response() -> list[int]:
+        length = random.integers(3 * longest // 4, longest + 1)
+        return random.integers(vocabulary, size=length).tolist()
+
     rows = [
-        (
-            prompt,
-            random.integers(
-                vocabulary, size=random.integers(3 * longest // 4, longest + 1)
-            ).tolist(),
-        )
+        (prompt, response())
         for prompt in random.integers(vocabulary, size=(prompts, PROMPT_TOKENS[workload])).tolist()
         for _ in range(SAMPLES_PER_PROMPT)
     ]

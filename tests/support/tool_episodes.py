@@ -1,6 +1,7 @@
 """An episode with a tool call, in which a scripted model writes just as its chat template would."""
 
 import asyncio
+import functools
 import itertools
 import json
 from contextlib import suppress
@@ -36,10 +37,12 @@ TOOLS = [
     }
 ]
 QUESTION = {"role": "user", "content": "Where?"}
+# Reading a config takes longer than checking a template does.
+cached_config = functools.cache(config_with)
 
 
 def tool_findings(tokenizer, *overrides, is_launch=False):
-    config = config_with(*overrides)
+    config = cached_config(*overrides)
     return list(agent_findings(config, TOOLS, tokenizer, is_launch))
 
 
@@ -98,7 +101,7 @@ def check_a_call_and_its_answer(tokenizer, stop=None):
 
     parser = tool_parsers()[format_of(written_call(tokenizer, {}))]
     context = AgentContext(
-        ChatEncoder(tokenizer, {}), parser, config_with().rollout.multi_turn, {}, TOOLS
+        ChatEncoder(tokenizer, {}), parser, cached_config().rollout.multi_turn, {}, TOOLS
     )
     row = {"messages": [QUESTION], "extra_info": {}, "uses_tools": True}
     conversation = Conversation(

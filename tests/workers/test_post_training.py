@@ -197,9 +197,8 @@ def test_a_reward_models_scores_equal_stock_transformers(
         stock(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item()
         for chat in chats
     ]
-    assert RewardModelScorer(workers.models["reward"], None).score(
-        examples, responses
-    ) == pytest.approx(expected, abs=1e-5)
+    scores = RewardModelScorer(workers.models["reward"], None).score(examples, responses)
+    assert scores == pytest.approx(expected, abs=1e-5)
 
 
 def taught_batch():

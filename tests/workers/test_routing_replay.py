@@ -209,9 +209,13 @@ def test_an_engine_returns_its_choices_also_after_a_pause_and_a_checkpoint(load_
 
 def test_an_agent_that_restarts_and_stops_at_a_text(load_engine, tmp_path):
     (tmp_path / "agent.py").write_text(
-        "async def run(row, talk):\n    for turn in range(4):\n        await "
-        "talk.generate(stop=list('abcdefgh'), max_tokens=12)\n        talk.restart([{'role': "
-        "'user', 'content': 'Anew'}]) if turn == 1 else talk.add('user', 'More')\n"
+        "async def run(row, talk):\n"
+        "    for turn in range(4):\n"
+        "        await talk.generate(stop=list('abcdefgh'), max_tokens=12)\n"
+        "        if turn == 1:\n"
+        "            talk.restart([{'role': 'user', 'content': 'Anew'}])\n"
+        "        else:\n"
+        "            talk.add('user', 'More')\n"
     )
     workers = load_engine(
         f"{ROLLOUT}.agent.path={tmp_path}/agent.py", "data.max_response_length=160"

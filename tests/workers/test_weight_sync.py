@@ -81,10 +81,15 @@ def test_the_gap_stays_at_its_level_after_large_updates(load, tiny_model, family
 
 def test_the_gap_over_turns_that_arrive_at_their_own_pace(load, tiny_model, tmp_path):
     (tmp_path / "agent.py").write_text(
-        "import asyncio\nasync def run(row, talk):\n    for turn in range(3):\n        text = "
-        "(await talk.generate()).text\n        await asyncio.sleep(len(text) % 4 / 100)\n        "
-        "talk.restart([{'role': 'user', 'content': text}]) if turn == 1 else talk.add('user', "
-        "'More')\n"
+        "import asyncio\n"
+        "async def run(row, talk):\n"
+        "    for turn in range(3):\n"
+        "        text = (await talk.generate()).text\n"
+        "        await asyncio.sleep(len(text) % 4 / 100)\n"
+        "        if turn == 1:\n"
+        "            talk.restart([{'role': 'user', 'content': text}])\n"
+        "        else:\n"
+        "            talk.add('user', 'More')\n"
     )
     workers = load(
         tiny_model(), f"{ROLLOUT}.agent.path={tmp_path}/agent.py", "data.max_response_length=160"

@@ -1,5 +1,7 @@
-"""Which requests keep the sampled ids, which begin a branch, and that each token is trained in the
-context it saw."""
+"""Which requests keep the sampled ids, and which begin a branch.
+
+Either way, each token is trained in the context that it saw.
+"""
 
 import asyncio
 from contextlib import contextmanager

@@ -87,8 +87,7 @@ class Model:
         }
 
     def matcher(self, chat, text=""):
-        """Return the state after any open thinking and this text, or None if that is not
-        allowed."""
+        """Return the state after any open thinking and this text, or None if it is refused."""
         grammar = grammar_of(self.forms.constraint(chat, self.opening), self.special)
         matcher = LLMatcher(self.vocabulary, grammar, log_level=0)
         assert not matcher.is_error(), matcher.get_error()

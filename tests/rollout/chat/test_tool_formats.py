@@ -113,7 +113,8 @@ WRITTEN = [
     ("minimax", '<invoke name="look_up">\n<parameter name="count">3</parameter>\n</invoke>'),
     (
         "kimi",
-        '<|tool_call_begin|>functions.look_up:0<|tool_call_argument_begin|>{"count": 3}<|tool_call_end|>',  # noqa: E501
+        "<|tool_call_begin|>functions.look_up:0<|tool_call_argument_begin|>"
+        '{"count": 3}<|tool_call_end|>',
     ),
     ("mistral", '[TOOL_CALLS][{"name": "look_up", "arguments": {"count": 3}, "id": "a1b2c3d4e"}]'),
     ("mistral", '[TOOL_CALLS]look_up[CALL_ID]a1b2c3d4e[ARGS]{"count": 3}'),
@@ -141,10 +142,8 @@ def test_formats_without_tags():
     call = '<|channel|>commentary to=functions.look_up <|constrain|>json<|message|>{"count": 3}'
     assert read("gpt-oss", thinking + call) == [RIGHT]
     assert read("gpt-oss", f"{thinking}<|channel|>final<|message|>3") == []
-    assert read(
-        "llama3_json",
-        '<|python_tag|>{"type": "function", "name": "look_up", "parameters": {"count": "3"}}',
-    ) == [RIGHT]
+    text = '<|python_tag|>{"type": "function", "name": "look_up", "parameters": {"count": "3"}}'
+    assert read("llama3_json", text) == [RIGHT]
     assert read("llama3_json", '{"answer": 3}') == []
 
 

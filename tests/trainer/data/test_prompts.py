@@ -223,8 +223,11 @@ def test_a_bad_row_is_named(load, second_line, cause):
 
 def test_a_users_data_set_class(load, tmp_path):
     (tmp_path / "mine.py").write_text(
-        "class Mine:\n    def __init__(self, data_files, tokenizer, config, processor=None): "
-        "self.word = config.word\n    def __len__(self): return 2\n    def __getitem__(self, n):\n"
+        "class Mine:\n"
+        "    def __init__(self, data_files, tokenizer, config, processor=None):\n"
+        "        self.word = config.word\n"
+        "    def __len__(self): return 2\n"
+        "    def __getitem__(self, n):\n"
         "        return {'raw_prompt': [{'role': 'user', 'content': self.word * (n + 1)}],\n"
         "                'reward_model': {'ground_truth': n}}\n"
     )

@@ -223,9 +223,12 @@ def test_a_length_penalty_counts_only_what_the_model_sampled(folder, tmp_path): 
 
 def test_huge_fields_and_fields_without_end_are_bounded(tokenizer, tmp_path, messages):
     function = (
-        "def compute_score(solution_str):\n    huge = {'text': 'a' * 50_000_000, 'list': [1] * "
-        "10**6} if solution_str == '0' else {}\n    return huge | {'score': 1, "
-        "**{f'{solution_str}/{n}': n for n in range(99)}, 'acc': 1}"
+        "def compute_score(solution_str):\n"
+        "    huge = {}\n"
+        "    if solution_str == '0':\n"
+        "        huge = {'text': 'a' * 50_000_000, 'list': [1] * 10**6}\n"
+        "    many = {f'{solution_str}/{n}': n for n in range(99)}\n"
+        "    return huge | {'score': 1, **many, 'acc': 1}\n"
     )
     batch = scored(
         batch_of(tokenizer, *[("Q", str(n)) for n in range(9)]),

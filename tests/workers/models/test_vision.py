@@ -225,10 +225,8 @@ def test_an_image_token_in_a_response_is_just_a_token(load, tiny_model, tmp_path
     batch = responses_to(drawn(prompts), (0, 3))
     before = workers.with_old_log_probs(batch).old_log_probs
     batch.token_ids[1] = prompts.encoder.images.token_id
-    found = np.flatnonzero(
-        abs(workers.with_old_log_probs(batch).old_log_probs - before) > 1e-5
-    ).tolist()
-    assert found == [1, 2]
+    after = workers.with_old_log_probs(batch).old_log_probs
+    assert np.flatnonzero(abs(after - before) > 1e-5).tolist() == [1, 2]
 
 
 @pytest.mark.slow
