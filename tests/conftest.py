@@ -75,6 +75,13 @@ def messages(caplog):
 
 
 @pytest.fixture(autouse=True)
+def quick_speed_measurement(monkeypatch):
+    """Each new worker times a large matrix product, which takes seconds in emulated bf16."""
+    if device := sys.modules.get("workers.runtime.device"):  # Many tests need no torch.
+        monkeypatch.setitem(device.MATRIX_SIZES, "cpu", 128)
+
+
+@pytest.fixture(autouse=True)
 def quick_garbage_collection():
     """Workers collect garbage when they stop.
 

@@ -20,7 +20,7 @@ from trainer.cluster.start import Workers
 from trainer.cluster.stop_signals import StopSignals
 from trainer.memory.budgets import MicroBatchLimits
 from workers.colocated import ColocatedWorker
-from workers.runtime.device import Device
+from workers.runtime.device import MATRIX_SIZES, Device
 
 
 class RecordingWorker(ColocatedWorker):
@@ -62,6 +62,7 @@ class OpenWorker(RecordingWorker):
     @register(Dispatch.ONE_TO_ALL)
     def start_over(self, precision, engine, roles):
         self.__init__()
+        MATRIX_SIZES["cpu"] = 128  # Each new device times a matrix product.
         self.device, self.generation = Device.of_this_rank("cpu", precision), None
         vars(self).pop("offload", None)
         if engine:
