@@ -272,10 +272,8 @@ def test_rows_are_parsed_when_drawn_from_a_copy_and_keep_their_identities(
     store = load(model, file, "data.train_max_samples=5").store
     assert len(parsed) == 1 + 5
     file.unlink()
-    assert (store[2999].location, store[2999].extra_info) == (
-        f"{file}, row 3000",
-        {"index": 2999, "weight": 749.75},
-    )
+    assert store[2999].location == f"{file}, row 3000"
+    assert store[2999].extra_info == {"index": 2999, "weight": 749.75}
     assert store.identities[2999].tobytes().hex() == "13abf37aea2dd3c69673f87b40112f4d", (
         "checkpoints hold these hashes"
     )
@@ -311,9 +309,8 @@ def test_a_large_split_drops_the_same_rows_without_tokenizing_those_that_must_fi
         Tokenizer, "encode_rendered", lambda self, all: tokenized.extend(all) or encode(self, all)
     )
     large = load(model, file, *overrides)
-    assert not any("\na<" in text for text in tokenized) and any(
-        "\n\xe9<" in text for text in tokenized
-    )
+    assert not any("\na<" in text for text in tokenized)
+    assert any("\n\xe9<" in text for text in tokenized)
     assert 0 < len(large) < len(texts) and large.summary() == small.summary()
     assert large.identities().tolist() == small.identities().tolist()
     assert large.sampled_lengths().tolist() == lengths
