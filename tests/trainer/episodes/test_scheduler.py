@@ -64,12 +64,12 @@ LENGTHS = st.sampled_from([1, 2, 3, 5, 40])
 SPEEDS = st.lists(st.integers(1, 7), min_size=1, max_size=3)
 
 
-def steps_of(configs, rows, speeds, resumes=(), has_thread=False):
+def steps_of(configs, rows, speeds, resumes=()):
     """Yield each step's batch and metrics. After those in `resumes`, only a checkpoint is left.
 
-    Without a thread, `speeds` also decide how far separate engines get during an update.
+    The `speeds` also decide how far separate engines get during an update.
     """
-    turns = None if has_thread else sum(speeds) - 1
+    turns = sum(speeds) - 1
     group = CountingGroup(speeds)
     scheduler = counting_scheduler(configs[0], rows, group, background_turns=turns)
     while not scheduler.length.ends_at(scheduler.snapshot.progress):
@@ -85,7 +85,6 @@ def steps_of(configs, rows, speeds, resumes=(), has_thread=False):
                 group = CountingGroup(speeds)
                 scheduler = counting_scheduler(configs[-1], rows, group, checkpoint, turns)
         group.version = progress.step
-    scheduler.generator.stop_background()
 
 
 def assert_whole(batch, rows):
@@ -194,13 +193,16 @@ def test_a_paused_response_is_not_sampled_again_after_a_resume():
 
 def test_separate_engines_sample_the_next_batch_during_the_update():
     config = BASE.with_values(SEPARATE | {"data.train_batch_size": 1})
-    steps = steps_of([config], Rows([(1, True), (9, True)]), [1], has_thread=True)
-    first, _ = next(steps)
-    time.sleep(0.1)  # This is the update.
-    [(second, _)] = steps
-    assert first.weight_versions.tolist() == [0] * 2
-    # The step's own thread has sampled one token of each.
-    assert (second.weight_versions == 0).sum() > 2
+    group = CountingGroup([1])
+    scheduler = counting_scheduler(config, Rows([(1, True), (9, True)]), group)
+    scheduler.next(Meter())
+    deadline = time.monotonic() + 30
+    while group.engines[0].running and time.monotonic() < deadline:  # This is the update.
+        time.sleep(0.001)
+    group.version = 1
+    batch = scheduler.next(Meter())
+    scheduler.generator.stop_background()
+    assert batch.weight_versions.tolist() == [0] * 18
 
 
 def test_a_slow_replica_is_given_fewer_groups():
