@@ -13,7 +13,12 @@ from tests.support.launches import ACTOR, MODEL, ROLLOUT, needs_vllm
 from tests.support.models import architecture, stock_adapted, stock_model, write_adapter
 from tests.support.workers import open_workers
 from tests.workers import test_post_training as post_training
-from tests.workers.test_gradient import TOLERANCE, expected_actor_gradient, training_batch
+from tests.workers.test_gradient import (
+    TOLERANCE,
+    check_several_backward_calls,
+    expected_actor_gradient,
+    training_batch,
+)
 from tests.workers.test_weight_sync import LIMIT, large_update, sample
 from workers.experts.adapter import ExpertAdapter
 from workers.models.adapter import Adapter
@@ -78,6 +83,11 @@ def test_ranks_and_experts_without_tokens_and_the_clipped_norm(load, tiny_model,
 
     clipped = {name: (1 - 0.9) * tensor * 0.01 / norm for name, tensor in expected.items()}
     assert naive.relative_error(workers.group.run(first_moments)[0], clipped) < TOLERANCE
+
+
+def test_several_backward_calls_divide_the_experts_gradients_once(load, tiny_model):
+    folder = tiny_model("qwen3_moe")
+    check_several_backward_calls(load(folder, f"{SIZE}=2"), folder)
 
 
 @SLOW

@@ -135,10 +135,11 @@ def test_entropy_bonus_and_kl_loss_at_a_temperature(load, tiny_model, mode):
     assert metrics["actor/skipped_rows_ratio"] == 0
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_several_backward_calls_give_the_gradient_of_one(load, tiny_model, family):
-    ranks = load(tiny_model(family)).group.world_size if family == "qwen3_moe" else 1
-    workers = load(tiny_model(family), f"{ACTOR}.fsdp_config.expert_parallel_size={ranks}")
+def test_several_backward_calls_give_the_gradient_of_one(load, tiny_model):
+    check_several_backward_calls(load(tiny_model()), tiny_model())
+
+
+def check_several_backward_calls(workers, folder):
     actor, batch = workers.models.actor, training_batch()
     loss = partial(actor_loss, config=workers.config.actor, correction=workers.config.correction)
     parts = list(batch.cut([0, 1, 6, 6, len(batch)]))  # One cuts a group, and one is empty.
@@ -150,7 +151,7 @@ def test_several_backward_calls_give_the_gradient_of_one(load, tiny_model, famil
     actor.forward_backward(batch, loss)
     at_once = actor.optim_step(lr=0)
 
-    expected = expected_actor_gradient(stock_model(tiny_model(family)), batch)
+    expected = expected_actor_gradient(stock_model(folder), batch)
     [first, second] = workers.group.gradients("actor")[0]
     assert naive.relative_error(first, expected) < TOLERANCE
     assert naive.relative_error(second, expected) < TOLERANCE
