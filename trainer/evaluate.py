@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> None:
     jobs = load_jobs(options, _problems)
     report_findings(use_writable_caches())
     with bar("loading libraries"):
-        from trainer.evaluation.offline import evaluate
+        from trainer.run.evaluation import evaluate
 
     out = options.out or Path("runs", time.strftime("evaluation-%Y%m%d-%H%M%S"))
     with filtered_output():

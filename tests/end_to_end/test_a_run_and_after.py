@@ -226,7 +226,7 @@ def test_an_evaluation_of_the_run_folder_agrees_with_stock_transformers(run, tmp
 def test_pass_at_k_over_parts_and_workers_with_failed_reward_calls(
     ray_cluster, tmp_path, tiny_model, monkeypatch
 ):
-    monkeypatch.setattr("trainer.evaluation.offline.SAMPLES_PER_WORKER", 8)
+    monkeypatch.setattr("trainer.run.evaluation.SAMPLES_PER_WORKER", 8)
     line = [
         *letter_task(tmp_path, tiny_model(), FAILING_REWARD),
         f"{ROLLOUT}.val_kwargs={{n:8,temperature:1}}",

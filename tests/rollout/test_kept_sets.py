@@ -104,7 +104,7 @@ def test_files_keep_the_sets(tmp_path):
     batch = batch.with_columns(
         texts=objects([""] * len(batch)), sampler_log_probs=zeros, weight_versions=zeros
     )
-    SavedStep(batch, 1, 1, None, "").write(tmp_path / "step.npz")
+    SavedStep(batch, 1, 1, {}, "").write(tmp_path / "step.npz")
     assert np.array_equal(recorded_mask(SavedStep.read(tmp_path / "step.npz").episodes), mask)
     resumed = completions_of(stored_and_read(batch, tmp_path))
     rows = {key: Transcript().add_turn((), completion) for key, completion in resumed.items()}

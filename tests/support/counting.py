@@ -170,6 +170,5 @@ def counting_scheduler(config, rows, group, checkpoint=None, background_turns=No
         environment_of(config, rows, InstantRewards()),
         generator,
         weight_version=lambda: group.version,
-        prepare=lambda batch, *_: batch,
         snapshot=start,
     )

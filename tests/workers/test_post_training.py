@@ -2,6 +2,7 @@
 
 import copy
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -25,10 +26,10 @@ from tests.support.models import (
 )
 from tests.support.workers import open_workers
 from tests.workers.test_gradient import TOLERANCE, expected_actor_gradient, training_batch
+from trainer.algorithms.sft import Sft
 from trainer.data.examples import Example
 from trainer.data.splits import load_splits
 from trainer.episodes.reward_model import RewardModelScorer
-from trainer.evaluation.validation import LossValidator
 
 DISTIL = f"{ACTOR}.self_distillation"
 SDPO = [f"{ACTOR}.policy_loss.loss_mode=sdpo", f"{ROLLOUT}.n=2", f"{ROLLOUT}.temperature=0.7"]
@@ -75,7 +76,8 @@ def test_sft_equals_stock_transformers_with_labels(load, tmp_path):
     padded_labels = pad(labels, batch_first=True, padding_value=-100)
     loss = stock(pad(ids, batch_first=True), labels=padded_labels).loss
     assert metrics["train/loss"] == pytest.approx(loss.item(), rel=1e-5)
-    assert LossValidator(workers.models, examples, 3).run(0) == {
+    in_threes = Sft(workers.config.with_values({"data.train_batch_size": 3}), workers.models)
+    assert in_threes.validate(SimpleNamespace(validation_rows=examples), 0) == {
         "val/loss": pytest.approx(loss.item(), rel=1e-5)
     }
     assert naive.relative_error(gradient_of(workers), naive.gradients(stock, loss)) < TOLERANCE

@@ -1,4 +1,8 @@
-"""What a run asks of an algorithm."""
+"""What a run asks of an algorithm.
+
+In each step the loop takes a batch from the algorithm's `source`, and has it `prepare` that batch
+and `learn` from it. A replay calls only `learn`, on batches that were saved after `prepare`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -11,10 +15,35 @@ from trainer.algorithms.roles import actor_role, reward_model_role
 from trainer.cluster.generator import Generator
 from trainer.cluster.model import Model
 from trainer.cluster.models import Models
+from trainer.curriculum.base import Curriculum
+from trainer.curriculum.order import RunLength
+from trainer.data.prompts import PromptSet
 from trainer.episodes.environment import Environment
+from trainer.episodes.scheduler import Scheduler
+from trainer.episodes.source import Source
+from trainer.evaluation.validation import validate_by_sampling
+from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
+from trainer.monitoring.metrics import Metrics
+from trainer.storage.run_folder import RunFolder
+from trainer.storage.snapshot import Snapshot
 from workers.optim.optimizer import learning_rate
 from workers.roles import Roles
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a run has loaded and started, apart from its models."""
+
+    config: Config
+    training_rows: PromptSet
+    validation_rows: PromptSet
+    length: RunLength
+    folder: RunFolder
+    loggers: LoggerGroup
+    generator: Generator
+    """This and the environment are None in a run that does not sample."""
+    environment: Environment
 
 
 @dataclass(frozen=True)
@@ -37,6 +66,7 @@ class Algorithm(ABC):
 
     needs_signal = True
     """Whether it learns only from scores that differ. Then a run warns where there are none."""
+    always_validates_at_end = False
     rehearsal_settings: ClassVar[dict[str, Any]] = {}
     """The settings with which a rehearsal's random model goes through all of `learn`."""
 
@@ -65,11 +95,23 @@ class Algorithm(ABC):
         return ()
 
     @abstractmethod
+    def source(self, setup: Setup, curriculum: Curriculum, start: Snapshot) -> Source:
+        """Return the source of its batches, which goes on from `start`."""
+
+    def prepare(self, batch: Batch, setup: Setup, meter: Meter) -> Batch:
+        """Add the columns that need the rows or the engine."""
+        return batch
+
+    @abstractmethod
     def learn(self, batch: Batch, schedule: Schedule, meter: Meter) -> Batch | None:
         """Update the models on rows that each have a token to train.
 
         Return the rows if it has given them advantages, which the report then shows.
         """
+
+    @abstractmethod
+    def validate(self, setup: Setup, step: int) -> Metrics:
+        """Return the metrics of the held-out rows, or none if there are no such rows."""
 
     def state_dict(self) -> dict[str, Any]:
         """Return what it carries from one step to the next, as values that JSON can hold."""
@@ -82,8 +124,28 @@ class Algorithm(ABC):
 class OnlineAlgorithm(Algorithm):
     """An algorithm that learns from the actor's own scored episodes, in any mode."""
 
-    def prepare(
-        self, episodes: Batch, environment: Environment, generator: Generator, meter: Meter
-    ) -> Batch:
-        """Add the columns that need the rows or the engine. A replay finds them saved."""
-        return episodes
+    def __init__(self, config: Config, models: Models) -> None:
+        super().__init__(config, models)
+        self._lowest_in_validation: dict[str, Metrics] = {}
+
+    def source(self, setup: Setup, curriculum: Curriculum, start: Snapshot) -> Source:
+        return Scheduler(
+            setup.config.mode,
+            setup.length,
+            curriculum,
+            setup.environment,
+            setup.generator,
+            lambda: self.actor.version,
+            start,
+        )
+
+    def validate(self, setup: Setup, step: int) -> Metrics:
+        sampling = setup.config.rollout.val_kwargs
+        return validate_by_sampling(
+            setup.environment.for_evaluation(setup.validation_rows, sampling),
+            setup.generator,
+            step,
+            setup.folder.trainer_config,
+            setup.loggers,
+            self._lowest_in_validation,
+        )

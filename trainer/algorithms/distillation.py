@@ -16,16 +16,14 @@ import numpy as np
 from config.errors import StopError
 from config.schema import ACTOR_ROLE, DISTILLATION, Config, DistillationConfig
 from rollout.batch import Array, Batch, objects, shared_length
-from trainer.algorithms.base import Schedule
+from trainer.algorithms.base import Schedule, Setup
 from trainer.algorithms.policy_gradient import PolicyGradient
 from trainer.algorithms.registry import register_algorithm
 from trainer.algorithms.roles import teacher_role
-from trainer.cluster.generator import Generator
 from trainer.cluster.models import Models
 from trainer.data.encoding import truncate
 from trainer.data.examples import Example
 from trainer.data.prompts import PromptSet
-from trainer.episodes.environment import Environment
 from trainer.monitoring.health import STEPS_IN_A_ROW, Symptoms
 from trainer.monitoring.meter import Meter
 from workers.roles import Roles
@@ -61,10 +59,8 @@ class Distillation(PolicyGradient):
         if not config.actor.self_distillation.teacher_path and saved.teacher_prompts is None:
             yield "no teacher's prompts, which loss_mode=sdpo reads"
 
-    def prepare(
-        self, episodes: Batch, environment: Environment, generator: Generator, meter: Meter
-    ) -> Batch:
-        episodes = super().prepare(episodes, environment, generator, meter)
+    def prepare(self, episodes: Batch, setup: Setup, meter: Meter) -> Batch:
+        episodes = super().prepare(episodes, setup, meter)
         if not self._teaches_itself:
             return episodes
         branches = (branch for row in episodes.branches() for branch in row)
@@ -75,7 +71,9 @@ class Distillation(PolicyGradient):
             )
         with meter.time("reprompt"):
             context = self.actor.info.context
-            episodes = add_teacher_prompts(episodes, environment.rows, self._config, context, meter)
+            episodes = add_teacher_prompts(
+                episodes, setup.training_rows, self._config, context, meter
+            )
         cut = meter["self_distillation/reprompt_truncated_fraction"]
         self._symptoms.track(
             "cut",

@@ -13,7 +13,7 @@ import numpy as np
 from config.schema import ACTOR_ROLE, Config, SamplingConfig
 from rollout.batch import Array, Batch, Finish
 from trainer.algorithms.advantages import ESTIMATORS, add_advantages
-from trainer.algorithms.base import OnlineAlgorithm, Schedule
+from trainer.algorithms.base import OnlineAlgorithm, Schedule, Setup
 from trainer.algorithms.columns import needs_reference, with_data_columns, with_declared_columns
 from trainer.algorithms.correction import apply_rollout_correction
 from trainer.algorithms.kept_sets import KeptSetMonitor
@@ -22,10 +22,8 @@ from trainer.algorithms.metrics import batch_metrics, policy_metrics, policy_sam
 from trainer.algorithms.mini_batches import MiniBatch, mini_batch_masks, optimizer_steps
 from trainer.algorithms.registry import register_algorithm
 from trainer.algorithms.roles import actor_role, critic_role, with_reference
-from trainer.cluster.generator import Generator
 from trainer.cluster.models import Models
 from trainer.cluster.update_metrics import Pass, balance_metrics, token_metrics
-from trainer.episodes.environment import Environment
 from trainer.monitoring.meter import Meter
 from workers.losses.covariance import Selector
 from workers.losses.objectives import actor_loss, critic_loss
@@ -78,17 +76,15 @@ class PolicyGradient(OnlineAlgorithm):
         if "kl_coefficient" in state and self._algorithm.kl_ctrl.type == "adaptive":
             self._rewards.controller.coefficient = state["kl_coefficient"]
 
-    def prepare(
-        self, episodes: Batch, environment: Environment, generator: Generator, meter: Meter
-    ) -> Batch:
+    def prepare(self, episodes: Batch, setup: Setup, meter: Meter) -> Batch:
         declared = [*self._estimator.columns, *self._policy_loss.columns]
-        rows = environment.rows
+        rows = setup.training_rows
         episodes = with_data_columns(episodes, declared, lambda row: rows[row].extra_info)
         if not self._estimator.needs_greedy_baseline:
             return episodes
         groups = {group_id: prompt.row for group_id, prompt in episodes.prompts.items()}
-        greedy = environment.for_evaluation(rows, SamplingConfig(temperature=0))
-        scored = greedy.sample(generator, groups, meter, phase="gen_max")
+        greedy = setup.environment.for_evaluation(rows, SamplingConfig(temperature=0))
+        scored = greedy.sample(setup.generator, groups, meter, phase="gen_max")
         baselines = scored.scores[np.searchsorted(scored.groups, episodes.groups)]
         # Where the baseline's reward has failed, the response is its own, and teaches nothing.
         baselines = np.where(np.isnan(baselines), episodes.scores, baselines)

@@ -53,11 +53,6 @@ class Workers:
     models: Models | None = None
     generator: Generator | None = None
 
-    @property
-    def devices(self) -> int:
-        """The number of devices that train or generate."""
-        return self.group.world_size + (self.generator.own_devices if self.generator else 0)
-
 
 @contextmanager
 def start_workers(

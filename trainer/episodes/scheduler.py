@@ -41,8 +41,6 @@ class Scheduler(Source):
     environment: Environment
     generator: Generator
     weight_version: Callable[[], int]
-    prepare: Callable[[Batch, Environment, Generator, Meter], Batch]
-    """The algorithm's function that adds its columns to each batch."""
     snapshot: Snapshot
 
     def __post_init__(self) -> None:
@@ -64,7 +62,7 @@ class Scheduler(Source):
         # The snapshot comes first, since the other thread changes what it describes.
         self.snapshot = snapshot_of(self._buffer, self.curriculum, self.environment.rows)
         self.generator.start_background(self._advance)
-        return self.prepare(batch, self.environment, self.generator, meter)
+        return batch
 
     def metrics(self, episodes: Batch) -> Metrics:
         limit = self.generator.settings.data.max_prompt_length

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
@@ -10,9 +9,6 @@ import numpy as np
 from config.schema import TrainerConfig
 from rollout.batch import Array, Batch, as_numbers
 from trainer.cluster.generator import Generator
-from trainer.cluster.models import Models
-from trainer.console.bars import bar
-from trainer.data.demonstrations import DemonstrationSet
 from trainer.data.examples import TURNS
 from trainer.data.prompts import PromptSet
 from trainer.episodes.environment import Environment
@@ -29,72 +25,38 @@ IMAGE_PROMPTS_AT_ONCE = 1024
 MAIN_FIELDS = ("reward", "score", "acc")
 
 
-@dataclass
-class RolloutValidator:
-    """A validator that samples the held-out prompts, and reports scores under verl's names."""
-
-    config: TrainerConfig
-    generator: Generator
-    environment: Environment
-    loggers: LoggerGroup
-    _lowest: dict[str, Metrics] = field(default_factory=dict, init=False)
-    always_runs_at_end = False
-
-    def run(self, step: int) -> Metrics:
-        config = self.config
-        environment = self.environment
-        prompts = environment.rows
-        if not len(prompts):
-            return {}
-        parts = in_parts(prompts, len(prompts))
-        batch = Batch.concat(
-            environment.sample(self.generator, part, Meter()).without_images() for part in parts
-        )
-        if config.validation_data_dir:
-            pairs = zip(records(batch, prompts, step=step), batch.scores, strict=True)
-            rewarded = (record | {"reward": score} for record, score in pairs)
-            dump(rewarded, config.validation_data_dir, step)
-        # The rows are the same each time, so that they can be followed.
-        if config.log_val_generations:
-            chosen = np.random.default_rng(0).permutation(len(batch))[: config.log_val_generations]
-            self.loggers.log_samples(step, list(records(batch.take(chosen), prompts, step=step)))
-        sources = [prompts[row].data_source for row in range(len(prompts))]
-        right = are_right(batch, environment.rewards.config)
-        metrics = validation_metrics(batch, sources, environment.group_size, right, self._lowest)
-        metrics |= mean_max_min("val-aux/num_turns", np.array([TURNS]))
-        if batch.traces is not None:
-            metrics |= trace_metrics(batch.traces, "val-aux/")
-        failures = failure_metrics(kinds_of(batch))
-        return metrics | {f"val-aux/{name}": count for name, count in failures.items()}
-
-
-@dataclass
-class LossValidator:
-    """A validator that reports SFT's loss: the mean over the held-out rows' trained tokens."""
-
-    models: Models
-    rows: DemonstrationSet
-    batch_size: int
-    always_runs_at_end = True
-
-    def run(self, step: int) -> Metrics:
-        loss = tokens = 0.0
-        rows = range(len(self.rows))
-        with bar("validation", recurs=True) as show:
-            for start in rows[:: self.batch_size]:
-                self.models.stop.check()
-                show(start / len(rows))
-                batch = self.rows.batch(list(rows[start : start + self.batch_size]))
-                if batch.trainable.any():
-                    scored = self.models.actor.forward(
-                        batch.where(batch.trainable), old_log_probs="log_probs"
-                    )
-                    loss -= scored.old_log_probs.sum(dtype=float)
-                    tokens += batch.mask.sum()
-        return {"val/loss": loss / tokens} if tokens else {}
-
-
-Validator = RolloutValidator | LossValidator
+def validate_by_sampling(
+    environment: Environment,
+    generator: Generator,
+    step: int,
+    config: TrainerConfig,
+    loggers: LoggerGroup,
+    lowest: dict[str, Metrics],
+) -> Metrics:
+    """Sample the held-out prompts, and report their scores under verl's names."""
+    prompts = environment.rows
+    if not len(prompts):
+        return {}
+    parts = in_parts(prompts, len(prompts))
+    batch = Batch.concat(
+        environment.sample(generator, part, Meter()).without_images() for part in parts
+    )
+    if config.validation_data_dir:
+        pairs = zip(records(batch, prompts, step=step), batch.scores, strict=True)
+        rewarded = (record | {"reward": score} for record, score in pairs)
+        dump(rewarded, config.validation_data_dir, step)
+    # The rows are the same each time, so that they can be followed.
+    if config.log_val_generations:
+        chosen = np.random.default_rng(0).permutation(len(batch))[: config.log_val_generations]
+        loggers.log_samples(step, list(records(batch.take(chosen), prompts, step=step)))
+    sources = [prompts[row].data_source for row in range(len(prompts))]
+    right = are_right(batch, environment.rewards.config)
+    metrics = validation_metrics(batch, sources, environment.group_size, right, lowest)
+    metrics |= mean_max_min("val-aux/num_turns", np.array([TURNS]))
+    if batch.traces is not None:
+        metrics |= trace_metrics(batch.traces, "val-aux/")
+    failures = failure_metrics(kinds_of(batch))
+    return metrics | {f"val-aux/{name}": count for name, count in failures.items()}
 
 
 def in_parts(prompts: PromptSet, size: int) -> list[dict[int, int]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from config.log import log
 from config.schema import TrainerConfig
@@ -43,7 +44,7 @@ class Recorder:
         episodes: Batch,
         step: int,
         total_steps: int,
-        kl_coefficient: float | None,
+        algorithm_state: dict[str, Any],
         meter: Meter,
     ) -> None:
         """Save and dump the episodes if the config asks for it.
@@ -59,7 +60,7 @@ class Recorder:
             ):
                 harmless = without_secrets(episodes, tokenizer)
                 saved = SavedStep(
-                    harmless, step, total_steps, kl_coefficient, tokenizer.vocabulary_digest
+                    harmless, step, total_steps, algorithm_state, tokenizer.vocabulary_digest
                 )
                 saved.write(self._folder.step_file("episodes", step))
         if trainer.rollout_data_dir:

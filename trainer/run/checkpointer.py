@@ -5,16 +5,14 @@ import json
 import math
 import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from config.errors import RunError, UserError, suggestion
 from config.log import log
-from config.schema import ACTOR_ROLE, Config, Content
-from config.show import without_secrets
+from config.schema import ACTOR_ROLE, Content, TrainerConfig
 from tandem_internal.paths import MODEL_FOLDER, by_step, temporary_path
 from trainer.cluster.models import Models
-from trainer.run.changes import RunInputs
 from trainer.storage.atomic import remove
 from trainer.storage.checkpoint import CheckpointRecord, commit
 from trainer.storage.run_folder import BEST, RunFolder
@@ -26,25 +24,18 @@ BEST_RECORD = "best.json"
 
 @dataclass
 class Checkpointer:
-    """The driver's side of saving: checkpoints in the background, the final model, and the best
-    model so far."""
+    """The driver's side of saving: checkpoints, the final model and the best model so far."""
 
-    config: Config
+    config: TrainerConfig
     models: Models
     folder: RunFolder
-    run_id: str
-    fingerprints: dict[str, str]
-    inputs: RunInputs
-    resumed_step: int
-    """The step that the run starts after."""
+    record: CheckpointRecord
+    """What each checkpoint says of the run, with the progress from which it starts."""
 
     def __post_init__(self) -> None:
-        self._contents = (
-            saved_contents(self.models.roles) if self.config.trainer.keeps_checkpoints else {}
-        )
-        self._started_step = (
-            self.resumed_step if self.folder.folder_at(self.resumed_step).exists() else 0
-        )
+        self._contents = saved_contents(self.models.roles) if self.config.keeps_checkpoints else {}
+        step = self.record.progress.step
+        self._started_step = step if self.folder.folder_at(step).exists() else 0
         self._started_at = time.monotonic()
         self._complete_step = self._started_step or None
         self._writing: int | None = None
@@ -53,10 +44,9 @@ class Checkpointer:
         self.models.group.before_shutdown = self._wait_for_writer
 
     def is_due(self, step: int) -> bool:
-        trainer = self.config.trainer
-        if trainer.save_freq is None:
-            return time.monotonic() > self._started_at + trainer.save_interval_s
-        return trainer.save_freq > 0 and step % trainer.save_freq == 0
+        if self.config.save_freq is None:
+            return time.monotonic() > self._started_at + self.config.save_interval_s
+        return self.config.save_freq > 0 and step % self.config.save_freq == 0
 
     def start(self, snapshot: Snapshot) -> None:
         """Return once the state is in host memory.
@@ -68,8 +58,7 @@ class Checkpointer:
             self._started_step, self._started_at = snapshot.step, time.monotonic()
 
     def start_on_request(self, snapshot: Snapshot) -> None:
-        """Start a checkpoint that the user's code has asked for, even if the run keeps none of its
-        own accord."""
+        """Start a checkpoint that the user's code has asked for, even if the run keeps none."""
         self._contents = saved_contents(self.models.roles)
         self.start(snapshot)
 
@@ -109,10 +98,9 @@ class Checkpointer:
         )
 
     def keep_if_best(self, step: int, metrics: dict[str, float]) -> None:
-        """Export the model if this is the best value of `trainer.best_metric` so far, and remove
-        the former best."""
-        name = self.config.trainer.best_metric
-        sign = 1 if self.config.trainer.best_metric_mode == "max" else -1
+        """Export the model if its `trainer.best_metric` is the best, in place of the former."""
+        name = self.config.best_metric
+        sign = 1 if self.config.best_metric_mode == "max" else -1
         if not name or not metrics:
             return
         if name not in metrics:
@@ -157,20 +145,19 @@ class Checkpointer:
             self._writing = None
 
     def _wait_for_writer(self) -> None:
-        """Let the workers' background threads finish a checkpoint before an error or Ctrl-C kills
-        the workers."""
+        """Let the workers finish writing a checkpoint before an error or Ctrl-C kills them."""
         partial = temporary_path(self.folder.folder_at(self._writing or 0))
         if self._writing is not None and partial.exists():
             log.info(
                 "The run is ending. Waiting for the checkpoint of step %d to be written.",
                 self._writing,
             )
-            deadline = time.monotonic() + self.config.trainer.stall_timeout_s
+            deadline = time.monotonic() + self.config.stall_timeout_s
             while partial.exists() and time.monotonic() < deadline:
                 time.sleep(0.2)
 
     def _write(self, snapshot: Snapshot, contents: dict[str, list[Content]]) -> None:
-        trainer, folder = self.config.trainer, self.folder.folder_at(snapshot.step)
+        folder = self.folder.folder_at(snapshot.step)
         self._finish()
         for model in self.models.values():
             model.require_sound()  # This checkpoint may push out the last sound one.
@@ -183,17 +170,9 @@ class Checkpointer:
             for role, parts in contents.items()
         }
         # A lone model, written because the checkpoint failed, must not push a checkpoint out.
-        limits = trainer.checkpoints_kept, trainer.max_critic_ckpt_to_keep
+        limits = self.config.checkpoints_kept, self.config.max_critic_ckpt_to_keep
         keep = limits if contents is self._contents else (None, None)
-        record = CheckpointRecord(
-            self.run_id,
-            snapshot.progress,
-            self.fingerprints,
-            shards,
-            without_secrets(self.config),
-            self.inputs.digests,
-            self.inputs.held_out,
-        )
+        record = replace(self.record, progress=snapshot.progress, contents=shards)
         finish = functools.partial(commit, folder, record, *keep)
         self.models.start_checkpoint(temporary_path(folder), shards, finish)
         self._writing = snapshot.step

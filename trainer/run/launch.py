@@ -25,7 +25,8 @@ def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker
     config, stop = with_plugins(with_persistent_paths(config)), StopSignals()
     with stop.handled():
         if config.trainer.replay_episodes:
-            return replay(config, worker_class)
+            replay(config, worker_class)
+            return
         with (
             WarningLog(setting_notes(config)) as warnings,
             RewardClient(config.reward, idle=config.supervised) as pool,
@@ -36,6 +37,4 @@ def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker
                 log.info("Checking the devices before the weights are downloaded.")
                 report_findings(cluster_findings(config))
             with RunFolder(config) as folder:
-                return Job(config, training, validation, pool, folder, stop, worker_class).run(
-                    warnings
-                )
+                Job(config, training, validation, pool, folder, stop, worker_class).run(warnings)

@@ -1,67 +1,64 @@
 """The training loop, which is the same for every algorithm."""
 
+import json
 import random
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from config.errors import DivergedError, RunError, StopError
+from config.errors import DivergedError, RunError, StopError, UserError
 from config.log import log
-from config.schema import TrainerConfig
 from rollout.batch import Batch
 from single_controller.base.errors import WorkerError
-from trainer.algorithms.base import Algorithm, Schedule
+from tandem_internal.step import Step
+from trainer.algorithms.base import Algorithm, Schedule, Setup
 from trainer.cluster.profiler import Profiler
 from trainer.cluster.stop_signals import StoppedError
 from trainer.console.bars import bar
-from trainer.curriculum.order import RunLength
 from trainer.episodes.source import Source
-from trainer.evaluation.validation import Validator
 from trainer.monitoring.callbacks import Callbacks
 from trainer.monitoring.health import HealthMonitor
-from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import speed_metrics
 from trainer.monitoring.recorder import Recorder
 from trainer.run.checkpointer import Checkpointer
+from trainer.run.model_check import explained_gap
 from trainer.storage.checkpoint import Progress
 
 
-@dataclass
 class Trainer:
-    """The loop that takes episodes from a source, lets the algorithm learn from them, and saves,
-    validates and logs."""
+    """The loop that lets an algorithm learn from each batch, and saves, validates and logs."""
 
-    config: TrainerConfig
-    length: RunLength
-    source: Source
-    algorithm: Algorithm
-    validator: Validator
-    checkpointer: Checkpointer
-    recorder: Recorder
-    profiler: Profiler
-    health: HealthMonitor
-    loggers: LoggerGroup
-    callbacks: Callbacks
-    devices: int
-
-    def __post_init__(self) -> None:
-        self._snapshot = self.source.snapshot
+    def __init__(
+        self, setup: Setup, algorithm: Algorithm, source: Source, checkpointer: Checkpointer
+    ) -> None:
+        config, folder, rows = setup.config, setup.folder, setup.training_rows
+        self.setup = setup
+        self.algorithm = algorithm
+        self.source = source
+        self.checkpointer = checkpointer
+        self.config = config.trainer
+        self.length = setup.length
+        self.models = algorithm.models
+        self.recorder = Recorder(folder.trainer_config, folder, rows, config.rollout.n)
+        self.profiler = Profiler(config, self.models.group, folder.traces)
+        gap = explained_gap(config, algorithm.actor.info.is_fp32)
+        self.health = HealthMonitor(config, gap, algorithm.needs_signal)
+        self.callbacks = Callbacks(config.trainer.callbacks, rows)
+        self._snapshot = source.snapshot
         """The loop's only state, as of the last finished step. The source's may be ahead."""
+        self._updates_at_snapshot = 0
 
     @property
     def progress(self) -> Progress:
         return self._snapshot.progress
 
-    def fit(self, has_logged_start: bool) -> None:
-        """Train to the end.
-
-        If anything ends the run early, save the last finished step first, if that is possible.
-        """
-        self._updates_at_progress = self.algorithm.models.updates
+    def fit(self) -> None:
+        """Train to the end. If anything ends the run early, try to save the last finished step."""
         try:
-            self._run_steps(has_logged_start)
+            self._run_steps()
         except StoppedError as error:
             step = self.progress.step
             if not step:
@@ -92,94 +89,81 @@ class Trainer:
         with bar("saving the model"):
             self.checkpointer.save_with_model(self._snapshot)
 
-    def _save_after_crash(self) -> bool:
-        # The weights must still be those of that step, and a second failure must not hide the
-        # first.
-        if self.progress.step and self.algorithm.models.updates == self._updates_at_progress:
-            with suppress(Exception):
-                return self.checkpointer.save(self._snapshot)
-        return False
-
-    def _run_steps(self, has_logged_start: bool) -> None:
-        if not has_logged_start and (meter := self._with_validation(Meter(self.progress.metrics))):
-            self.loggers.log(self.progress.step, meter)
+    def _run_steps(self) -> None:
+        # A run that has stopped between saving a step and logging it validates and logs it now.
+        is_logged = self.setup.folder.has_logged(self.progress.step)
+        if not is_logged and (meter := self._with_validation(Meter(self.progress.metrics))):
+            self.setup.loggers.log(self.progress.step, meter)
         with bar("training", self.length.fraction_done(self.progress)) as show:
             while not self._is_finished:
-                if self._conclude(*self._step()):
+                meter = Meter()
+                episodes = self._step(meter)
+                if self._conclude(episodes, meter).wants_stop:
                     log.info("A callback has ended the run after step %d.", self.progress.step)
                     return
                 self.health.require_learning(self._is_finished)
                 show(self.length.fraction_done(self.progress))
 
-    def _conclude(self, episodes: Batch, meter: Meter) -> bool:
-        """Save and validate if that is due, call the callbacks, and log.
+    def _step(self, meter: Meter) -> Batch:
+        """Get a batch, learn from it and measure. Return its episodes."""
+        self.models.stop.check()
+        step = self.progress.step + 1
+        schedule = Schedule(step, self.length.expected_steps(self.progress))
+        # With separate engines a sampler also draws during the update, so the seeds must differ.
+        seed_plugins(self.config.seed, step, "/prompts")
+        with self.profiler.tracing(step), meter.time("step"):
+            meter["training/epoch"] = self.length.epoch(self.progress)
+            episodes = self.source.next(meter)
+            episodes = self.algorithm.prepare(episodes, self.setup, meter)
+            state = _state_of(self.algorithm)
+            self.recorder.keep_episodes(episodes, step, schedule.total_steps, state, meter)
+            with_advantages = learn(self.algorithm, episodes, schedule, self.config.seed, meter)
+            self._finish_step(meter)  # An error in the bookkeeping below must not cost the update.
+            self.recorder.keep_samples(episodes, with_advantages, step)
+            self.recorder.keep_never_solved(self._snapshot)
+            meter |= self.source.metrics(episodes) | self.models.status()
+        own_devices = self.setup.generator.own_devices if self.setup.generator else 0
+        meter |= speed_metrics(episodes, meter, self.models.group.world_size + own_devices)
+        meter["training/global_step"] = step
+        self.health.observe(episodes, meter)
+        self._finish_step(meter)  # A checkpoint keeps the step's metrics, which are now complete.
+        return episodes
 
-        Return whether one has asked to stop.
-
-        If the run stops before the step is logged, the next start validates and logs it.
-        """
+    def _conclude(self, episodes: Batch, meter: Meter) -> Step:
+        """Save, then validate, call the callbacks and log, so that none of those loses the step."""
         if self._is_finished or self.checkpointer.is_due(self.progress.step):
             with meter.time("save_checkpoint"):
                 self.checkpointer.start(self._snapshot)
         step = self.callbacks.after_step(self.progress.step, episodes, self._with_validation(meter))
         if step.wants_save:
             self.checkpointer.start_on_request(self._snapshot)
-        self.loggers.log(step.number, meter)
-        return step.wants_stop
-
-    def _step(self) -> tuple[Batch, Meter]:
-        source, algorithm, models = self.source, self.algorithm, self.algorithm.models
-        meter, step = Meter(), self.progress.step + 1
-        models.stop.check()
-        schedule = Schedule(step, self.length.expected_steps(self.progress))
-        # With separate engines a sampler also draws during the update, so the two seeds must
-        # differ.
-        seed_plugins(self.config.seed, step, "/prompts")
-        with self.profiler.tracing(step), meter.time("step"):
-            meter["training/epoch"] = self.length.epoch(self.progress)
-            episodes = source.next(meter)
-            self.recorder.keep_episodes(
-                episodes,
-                step,
-                schedule.total_steps,
-                algorithm.state_dict().get("kl_coefficient"),
-                meter,
-            )
-            # A sampler may have drawn any count of numbers meanwhile.
-            seed_plugins(self.config.seed, step)
-            trainable = episodes.where(episodes.trainable)
-            # From here on the weights may change, so the step must be finished.
-            models.stop.check()
-            with_advantages = (
-                algorithm.learn(trainable, schedule, meter) if len(trainable) else None
-            )
-            # An error in the bookkeeping below must not cost the update.
-            self._finish_step(meter)
-            self.recorder.keep_samples(episodes, with_advantages, step)
-            self.recorder.keep_never_solved(self._snapshot)
-            meter |= source.metrics(episodes) | models.status()
-        meter |= speed_metrics(episodes, meter, self.devices) | {"training/global_step": step}
-        self.health.observe(episodes, meter)
-        self._finish_step(meter)
-        return episodes, meter
+        self.setup.loggers.log(step.number, meter)
+        return step
 
     def _finish_step(self, meter: Meter) -> None:
-        models = self.algorithm.models
+        """Make this step the one that a checkpoint saves."""
         progress = replace(
             self.source.snapshot.progress,
-            kl_coefficient=self.algorithm.state_dict().get("kl_coefficient"),
+            algorithm_state=_state_of(self.algorithm),
             metrics=meter.plain(),
-            weight_version=models.actor.version,
+            weight_version=self.models.actor.version,
         )
         self._snapshot = replace(self.source.snapshot, progress=progress)
-        self._updates_at_progress = models.updates
+        self._updates_at_snapshot = self.models.updates
+
+    def _save_after_crash(self) -> bool:
+        # The weights must still be that step's, and a second failure must not hide the first.
+        if self.progress.step and self.models.updates == self._updates_at_snapshot:
+            with suppress(Exception):
+                return self.checkpointer.save(self._snapshot)
+        return False
 
     def _with_validation(self, meter: Meter) -> Meter:
         """Validate if that is due, and add the metrics to the meter."""
         step = self.progress.step
         if self._validation_is_due:
             with meter.time("testing"):
-                metrics = self.validator.run(step)
+                metrics = self.algorithm.validate(self.setup, step)
             self.checkpointer.keep_if_best(step, metrics)
             # There are no validation rows, so there is nothing to log before step 1.
             if not step and not metrics:
@@ -197,10 +181,28 @@ class Trainer:
         if not step:
             return self.config.val_before_train
         if self._is_finished:
-            return (
-                frequency > 0 or self.config.val_before_train or self.validator.always_runs_at_end
-            )
+            is_wanted = frequency > 0 or self.config.val_before_train
+            return is_wanted or self.algorithm.always_validates_at_end
         return frequency > 0 and step % frequency == 0
+
+
+def learn(
+    algorithm: Algorithm, episodes: Batch, schedule: Schedule, seed: int, meter: Meter
+) -> Batch | None:
+    """Let the algorithm learn from the episodes that have a token to train, if any has."""
+    seed_plugins(seed, schedule.step)  # A sampler may have drawn any count of numbers meanwhile.
+    algorithm.models.stop.check()  # From here on the weights may change, so the step must finish.
+    trainable = episodes.where(episodes.trainable)
+    return algorithm.learn(trainable, schedule, meter) if len(trainable) else None
+
+
+def _state_of(algorithm: Algorithm) -> dict[str, Any]:
+    """Return a copy of the state as a checkpoint will hold it, so later steps cannot change it."""
+    try:
+        return json.loads(json.dumps(algorithm.state_dict()))
+    except TypeError as error:
+        name = type(algorithm).__name__
+        raise UserError(f"{name}.state_dict must return what JSON can hold: {error}.") from None
 
 
 def seed_plugins(seed: int, step: int, phase: str = "") -> None:

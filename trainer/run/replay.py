@@ -1,5 +1,4 @@
-"""Train on saved episodes: no engine, data file or reward function takes part, and only metrics are
-written."""
+"""Train on saved episodes, without engine, data or rewards. Only metrics are written."""
 
 import uuid
 from collections.abc import Iterator
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from config.errors import UserError, raise_problems
 from config.log import log
-from config.schema import Config
+from config.schema import ACTOR_ROLE, Config
 from rollout.tokenizer import Tokenizer
 from tandem_internal.paths import by_step
 from trainer.algorithms.base import Schedule
@@ -23,7 +22,7 @@ from trainer.memory.workload import Workload
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import episode_metrics, speed_metrics
-from trainer.run.loop import seed_plugins
+from trainer.run.loop import learn
 from trainer.storage.checkpoint import Checkpoint, DamagedCheckpointError
 from trainer.storage.episode_files import KEY, SavedStep
 from trainer.storage.resume import fingerprint, named_checkpoint, resume_problems
@@ -33,12 +32,11 @@ from workers.roles import trained_roles
 
 
 def replay(config: Config, worker_class: type[ColocatedWorker]) -> None:
-    """Take one step for each file of `trainer.replay_episodes`, counting on from the step of the
-    first."""
+    """Take a step for each file of `trainer.replay_episodes`, counting on from the first one's."""
     files, roles = _read_in_order(config.trainer.replay_episodes), roles_of(config)
-    (first_file, first) = files[0]
+    first_file, first = files[0]
     trained = trained_roles(roles)
-    tokenizer = roles["actor"].tokenizer()
+    tokenizer = roles[ACTOR_ROLE].tokenizer()
     report_findings([folder_finding(config, roles, {})])
     raise_problems(model_problems(config, roles, tokenizer))
     raise_problems(
@@ -59,30 +57,20 @@ def replay(config: Config, worker_class: type[ColocatedWorker]) -> None:
             LoggerGroup(config, folder, run_id) as loggers,
             start_workers(config, roles_of, folder.logs, None, workload, worker_class) as workers,
         ):
-            models, profiler = workers.models, Profiler(config, workers.group, folder.traces)
-            assert models
+            assert workers.models
             if checkpoint:
-                models.load_checkpoint(checkpoint)
-            algorithm = algorithm_class(config)(config, models)
-            if first.kl_coefficient is not None:
-                algorithm.load_state_dict({"kl_coefficient": first.kl_coefficient})
+                workers.models.load_checkpoint(checkpoint)
+            algorithm = algorithm_class(config)(config, workers.models)
+            algorithm.load_state_dict(first.algorithm_state)
+            profiler = Profiler(config, workers.group, folder.traces)
             for step, (_, saved) in enumerate(files, first.step):
-                seed_plugins(config.trainer.seed, step)
-                episodes, meter = saved.episodes, Meter()
+                meter = Meter()
+                schedule = Schedule(step, saved.total_steps)
                 with profiler.tracing(step), meter.time("step"):
-                    if episodes.trainable.any():
-                        algorithm.learn(
-                            episodes.where(episodes.trainable),
-                            Schedule(step, saved.total_steps),
-                            meter,
-                        )
-                meter |= episode_metrics(episodes, config.data.max_prompt_length)
-                loggers.log(
-                    step,
-                    meter
-                    | speed_metrics(episodes, meter, workers.group.world_size)
-                    | models.status(),
-                )
+                    learn(algorithm, saved.episodes, schedule, config.trainer.seed, meter)
+                meter |= episode_metrics(saved.episodes, config.data.max_prompt_length)
+                meter |= speed_metrics(saved.episodes, meter, workers.group.world_size)
+                loggers.log(step, meter | workers.models.status())
         log.info("The replay's metrics are in %s", folder.metrics)
 
 
@@ -110,16 +98,14 @@ def _problems(file: Path, saved: SavedStep, config: Config, tokenizer: Tokenizer
 def _checkpoint_before(
     step: int, run_folder: Path, config: Config, roles: list[str]
 ) -> Checkpoint | None:
-    """Find the nearest checkpoint in the run that saved the episodes, unless the config says where
-    to start."""
+    """Find the nearest checkpoint of the episodes' run, unless the config says where to start."""
     if config.trainer.resume_mode == "disable":
         return None
     candidates = by_step(run_folder) if config.trainer.resume_mode == "auto" else {}
     for saved_step, folder in candidates.items():
         with suppress(DamagedCheckpointError):
-            if saved_step < step and (
-                checkpoint := Checkpoint.open(folder, roles)
-            ).holds_weights_of("actor"):
+            checkpoint = Checkpoint.open(folder, roles) if saved_step < step else None
+            if checkpoint and checkpoint.holds_weights_of(ACTOR_ROLE):
                 return checkpoint
     return named_checkpoint(config, roles)
 

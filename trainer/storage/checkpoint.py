@@ -47,7 +47,7 @@ class Progress:
 
     step: int = 0
     prompts_drawn: int = 0
-    kl_coefficient: float | None = None
+    algorithm_state: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     """The metrics of that step, in case the run stopped before it logged them."""
     backlog: Backlog = field(default_factory=Backlog)

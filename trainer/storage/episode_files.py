@@ -24,7 +24,7 @@ class SavedStep:
     step: int
     total_steps: int
     """The length of the learning-rate schedule."""
-    kl_coefficient: float | None
+    algorithm_state: dict[str, Any]
     vocabulary: str
     """A digest of the tokenizer's vocabulary."""
 
@@ -65,7 +65,7 @@ class SavedStep:
                     with_row_arrays(_load_batch(record, archive), archive),
                     record["step"],
                     record["total_steps"],
-                    record["kl_coefficient"],
+                    record["algorithm_state"],
                     record["vocabulary"],
                 )
         except READ_ERRORS as error:

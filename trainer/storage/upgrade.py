@@ -31,6 +31,13 @@ def _with_weight_version(checkpoint: Record) -> Record:
     return checkpoint | {"progress": progress}
 
 
+def _with_algorithm_state(record: Record) -> Record:
+    """Move the KL coefficient, which was all that an algorithm could keep, into its state."""
+    coefficient = record.pop("kl_coefficient", None)
+    state = {} if coefficient is None else {"kl_coefficient": coefficient}
+    return record | {"algorithm_state": state}
+
+
 def _adding(**empty: Any) -> Callable[[Record], Record]:
     """Return a step that adds these fields. A field whose class gives it a default needs none."""
     return lambda record: empty | record
@@ -41,10 +48,12 @@ STEPS: dict[str, list[Callable[[Record], Record]]] = {
         _with_weight_version,  # Format 2 also adds the digests of the inputs, and the paused rows.
         _adding(),  # Format 3 gives the buffer's tokens a file of their own.
         _adding(),  # Format 4 marks dithered weights, and counts the draws of a mixture.
+        lambda record: record | {"progress": _with_algorithm_state(record["progress"])},
     ],
     "episodes": [
         _adding(images=[]),  # Format 2 also adds branches, turn rewards and choices of experts.
         _adding(),  # Format 3 adds the kept sets.
+        _with_algorithm_state,
     ],
     "samples": [
         _adding(),  # Format 2 adds an agent's branches.

@@ -25,7 +25,7 @@ def saved():
         sampler_log_probs=np.array([-1, -2, -3, -4], np.float32),
         extras={"feedback": objects([{"a": [1]}, None])},
     )
-    return SavedStep(batch, 3, 10, 0.25, "vocabulary")
+    return SavedStep(batch, 3, 10, {"kl_coefficient": 0.25}, "vocabulary")
 
 
 def test_all_that_a_loss_reads_comes_back(saved, tmp_path):
