@@ -289,10 +289,10 @@ def _measured(rows: Batch) -> Batch:
 
 
 def _score_at_once(
-    scoring: RewardClient, samples: list[Any], submit: Any = RewardClient.submit
+    scoring: RewardClient, samples: list[Any], submit: Any = RewardClient.submit, **options: Any
 ) -> Any:
     """Wait for the rewards, which take real time, so that the clock does not skip past them."""
-    futures = submit(scoring, samples)
+    futures = submit(scoring, samples, **options)
     wait(futures)
     return futures
 

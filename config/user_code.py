@@ -33,8 +33,9 @@ class _UserPackageFinder:
 
 
 @contextmanager
-def user_imports_first(file: Path) -> Iterator[None]:
-    """For a block, make imports look beside `file` and then in the working directory."""
+def user_imports_first(path: str | Path) -> Iterator[Path]:
+    """For a block, make imports look beside a file and then in the working directory."""
+    file = Path(path).expanduser()
     folders = [file.resolve().parent, Path.cwd()]
     finder = _UserPackageFinder(folders)
     clashes = {name for name in SHADOWABLE_PACKAGES if finder.find_spec(name)}
@@ -50,7 +51,7 @@ def user_imports_first(file: Path) -> Iterator[None]:
     sys.meta_path.insert(0, finder)
     sys.path[:0] = map(str, folders)
     try:
-        yield
+        yield file
     finally:
         sys.meta_path.remove(finder)
         # The folders stay on the path, last, for imports inside the user's functions.

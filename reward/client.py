@@ -13,7 +13,7 @@ from collections import deque
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import wait
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from config.errors import UserError
 from config.failures import Failure
@@ -102,28 +102,24 @@ class RewardClient(AbstractContextManager["RewardClient"]):
         if not self.is_loaded:
             self._thread.submit(self._load).result()
 
-    def submit(self, samples: list[Sample]) -> list[Future[Result]]:
-        """Score the samples as soon as a process is free, beside any that are being scored.
+    def submit(self, samples: list[Sample], is_batch: bool = False) -> list[Future[Result]]:
+        """Score the samples as soon as a process is free: beside any others, unless `is_batch`.
 
         Each future gets the fields of a sample, or the cause of its failure. After a long streak of
         timeouts, the rest get `GIVEN_UP`.
         """
-        return self._submit(samples, is_batch=False)
-
-    def submit_batch(self, samples: list[Sample]) -> list[Future[Result]]:
-        """Score the samples apart from any others."""
-        return self._submit(samples, is_batch=True)
-
-    def score(self, samples: list[Sample]) -> list[Result]:
-        return [future.result() for future in self.submit_batch(samples)]
-
-    def _submit(self, samples: list[Sample], is_batch: bool) -> list[Future[Result]]:
         self.wait_until_ready()
         requests = [(sample, Future[Result]()) for sample in samples]
         groups = [requests] if self.takes_batches else [[request] for request in requests]
         self._inbox.append(_Submission([_Call(group) for group in groups if group], is_batch))
         self._thread.submit(self._score_next)
         return [future for _, future in requests]
+
+    def submit_batch(self, samples: list[Sample]) -> list[Future[Result]]:
+        return self.submit(samples, is_batch=True)
+
+    def score(self, samples: list[Sample]) -> list[Result]:
+        return [future.result() for future in self.submit_batch(samples)]
 
     def _load(self) -> None:
         while not all(process.is_ready for process in self._pool.in_service()):
@@ -209,10 +205,9 @@ class RewardClient(AbstractContextManager["RewardClient"]):
             raise CancelledError
         processes = list(self._pool.members)
         left_s = min(process.deadline for process in processes) - time.monotonic()
-        channels: list[Any] = [process.channel for process in processes]
-        readable = wait(channels, max(0, min(POLL_S, left_s)))
+        readable = wait([one.channel.socket for one in processes], max(0, min(POLL_S, left_s)))
         for process in processes:
-            if process.channel in readable:
+            if process.channel.socket in readable:
                 self._receive(process)
             elif time.monotonic() > process.deadline:
                 self._replace(process, is_late=True)
@@ -257,7 +252,14 @@ class RewardClient(AbstractContextManager["RewardClient"]):
         ending = process.close()
         calls = process.retire()
         if not process.is_ready:
-            raise UserError(self._loading_problem(ending, is_late))
+            path = self._config.custom_reward_function.path
+            subject = f"{KEY}.path: importing {path}" if path else "Loading the rewards"
+            end = (
+                "outlasted reward.startup_timeout_s"
+                if is_late
+                else f"ended its process with {ending}"
+            )
+            raise UserError(f"{subject} {end}.")
         if sum(len(call.requests) for call in calls) == 1:
             crash = Failure(f"The reward function crashed its process: {ending}.")
             self._record(calls.pop(), [timed_out(self._config.timeout_s) if is_late else crash])
@@ -265,15 +267,8 @@ class RewardClient(AbstractContextManager["RewardClient"]):
             self._split(call, is_isolated=True)
         self._pool.in_service()
 
-    def _loading_problem(self, ending: str, is_late: bool) -> str:
-        path = self._config.custom_reward_function.path
-        subject = f"{KEY}.path: importing {path}" if path else "Loading the rewards"
-        if is_late:
-            return f"{subject} outlasted reward.startup_timeout_s."
-        return f"{subject} ended its process with {ending}."
-
 
 def _may_be_caused_by_one_response(result: Result) -> bool:
-    if not isinstance(result, Failure):
-        return False
-    return result.kind != "infrastructure" and result != NOT_APPLICABLE
+    return (
+        isinstance(result, Failure) and result.kind != "infrastructure" and result != NOT_APPLICABLE
+    )

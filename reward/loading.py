@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 from functools import cache
-from pathlib import Path
 from types import ModuleType
 
 from config.schema import RewardConfig
@@ -29,8 +28,7 @@ def load_reward(config: RewardConfig, imports: ExitStack) -> Reward:
 
     @cache
     def module_of(path: str, key: str) -> ModuleType:
-        imports.enter_context(user_imports_first(file := Path(path).expanduser()))
-        return import_file(file, key)
+        return import_file(imports.enter_context(user_imports_first(path)), key)
 
     def load(
         module: ModuleType, name: str, key: str, kwargs: dict[str, object]

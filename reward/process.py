@@ -6,7 +6,6 @@ Its first message is the config. The later ones hold only built-in types, since 
 
 import asyncio
 from contextlib import ExitStack, suppress
-from typing import Any
 
 from config.errors import UserError
 from config.failures import Failure
@@ -14,7 +13,7 @@ from config.schema import RewardConfig
 from reward.function import Result, Sample
 from reward.loading import Reward, load_reward
 from reward.scorers import code
-from reward.weighted import call_now, failed
+from reward.weighted import call_async, call_now
 from tandem_internal.channel import Channel
 
 
@@ -32,29 +31,21 @@ def serve(channel: Channel) -> None:
         with suppress(ConnectionError):  # The driver has closed the channel.
             if reward.is_async:
                 asyncio.run(_serve_concurrently(channel, reward, config.timeout_s))
-            else:
-                _serve_sequentially(channel, reward)
-
-
-def _serve_sequentially(channel: Channel, reward: Reward) -> None:
-    """Answer one call at a time on the main thread, where the function may use `signal.alarm`."""
-    while True:
-        call_id, samples = channel.receive()
-        _answer(channel, call_id, call_now(reward, samples))
+            while True:  # One call at a time on the main thread, so `signal.alarm` works.
+                call_id, samples = channel.receive()
+                _answer(channel, call_id, call_now(reward, samples))
 
 
 async def _serve_concurrently(channel: Channel, reward: Reward, timeout_s: float) -> None:
     async def answer(call_id: int, samples: list[Sample]) -> None:
-        deadline = asyncio.timeout(timeout_s)
         try:
-            async with deadline:
-                results = reward.read(await reward.call(samples), samples)
-        except (Exception, SystemExit) as error:
-            late: list[Result] = [timed_out(timeout_s)] * len(samples)
-            results = late if deadline.expired() else failed(error, samples)
+            async with asyncio.timeout(timeout_s):
+                results = await call_async(reward, samples)
+        except TimeoutError:
+            results = [timed_out(timeout_s)] * len(samples)
         _answer(channel, call_id, results)
 
-    running: set[asyncio.Task[Any]] = set()
+    running: set[asyncio.Task[None]] = set()
     while True:
         task = asyncio.create_task(answer(*await asyncio.to_thread(channel.receive)))
         running.add(task)  # The event loop holds only a weak reference to a task.

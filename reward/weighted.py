@@ -42,20 +42,9 @@ class WeightedRewards:
         ]
 
     async def _call_concurrently(self, samples: list[Sample]) -> list[list[Result]]:
-        async def call_one(
-            function: RewardFunction | TrlFunction, own: list[Sample]
-        ) -> list[Result]:
-            try:
-                returned = function.call(own)
-                return function.read(
-                    await returned if inspect.isawaitable(returned) else returned, own
-                )
-            except (Exception, SystemExit) as error:
-                return failed(error, own)
-
         async def call_part(part: Part) -> list[Result]:
             calls = await asyncio.gather(
-                *(call_one(part.function, own) for own in _calls(part, samples))
+                *(call_async(part.function, own) for own in _calls(part, samples))
             )
             return [result for results in calls for result in results]
 
@@ -107,10 +96,21 @@ def call_now(
             asyncio.run(returned) if inspect.iscoroutine(returned) else returned, samples
         )
     except (Exception, SystemExit) as error:
-        return failed(error, samples)
+        return _failed(error, samples)
 
 
-def failed(error: BaseException, samples: list[Sample]) -> list[Result]:
+async def call_async(
+    reward: RewardFunction | TrlFunction | WeightedRewards, samples: list[Sample]
+) -> list[Result]:
+    """Do what `call_now` does, on an event loop."""
+    try:
+        returned = reward.call(samples)
+        return reward.read(await returned if inspect.isawaitable(returned) else returned, samples)
+    except (Exception, SystemExit) as error:
+        return _failed(error, samples)
+
+
+def _failed(error: BaseException, samples: list[Sample]) -> list[Result]:
     """Return an error's traceback as the result of each sample."""
     cause = "".join(traceback.format_exception(error)).rstrip()
     kind = "infrastructure" if is_outage(error) else stated_kind(error)

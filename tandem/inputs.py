@@ -124,15 +124,8 @@ class Inputs:
     def _code_file(self, name: str, objects: Mapping[str, Any]) -> Path:
         """Write a Python file that defines these objects when it is imported."""
         # Tandem's processes have packages of these names, so the caller's travel with the code.
-        own_modules = [
-            module
-            for shared in SHADOWABLE_PACKAGES
-            if _is_callers(module := sys.modules.get(shared))
-        ]
-        registered = cloudpickle.list_registry_pickle_by_value()
-        own_modules = [
-            module for module in own_modules if module and module.__name__ not in registered
-        ]
+        names = set(SHADOWABLE_PACKAGES) - cloudpickle.list_registry_pickle_by_value()
+        own_modules = list(filter(_is_callers, map(sys.modules.get, names)))
         try:
             for module in own_modules:
                 cloudpickle.register_pickle_by_value(module)

@@ -66,7 +66,7 @@ class Channel:
         with suppress(EOFError, ConnectionError):
             [size] = HEADER.unpack(await self._reader.readexactly(HEADER.size))
             if size > max_bytes:
-                raise ValueError(f"more than {max_bytes:,} bytes at once")
+                raise ValueError(f"The process sent more than {max_bytes:,} bytes at once.")
             return await self._reader.readexactly(size)
         return b""
 

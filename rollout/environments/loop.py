@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import uuid
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Literal
 
 from config.schema import ROLLOUT, MultiTurnConfig
 from config.secrets import KnownSecrets, redacted
@@ -22,6 +22,7 @@ from rollout.chat.request import Chat, Message, read_messages, text_of
 from rollout.chat.tool_calls import ToolCall
 from rollout.chat.tool_values import OUTAGE, Outcome
 from rollout.chat.trace import Trace
+from rollout.environments.tools.client import ToolClient
 
 TRUNCATION_MARK = "...(truncated)..."
 WARNINGS = {
@@ -37,26 +38,13 @@ WARNINGS = {
 }
 
 
-class Tools(Protocol):
-    """The tools that a conversation can call."""
-
-    async def call(self, name: str, arguments: dict[str, Any], episode: dict[str, Any]) -> Outcome:
-        """Run a tool. It never raises: the outcome's fault is then one of `FAULTS`, or `OUTAGE`."""
-
-    def forget(self, episode_id: str) -> None:
-        """Free the state that an episode's tools have kept."""
-
-    def close(self) -> None:
-        """Stop the processes that run the tools."""
-
-
 class LoopConversation:
     """The agent service's side of the methods that docs/api.md lists for `conversation`."""
 
     def __init__(
         self,
         conversation: Conversation,
-        tools: Tools,
+        tools: ToolClient,
         restart_clock: Callable[[], None] = lambda: None,
     ) -> None:
         self._restart_clock = restart_clock
@@ -92,9 +80,6 @@ class LoopConversation:
 
     def add_reward(self, reward: Any) -> None:
         self.conversation.add_reward(reward)
-
-    def expect_rewards(self) -> None:
-        self.conversation.trace.rewards_turns = True
 
     async def generate(self, messages: Any = None, tools: Any = None, **options: Any) -> Reply:
         """Sample the next reply of the current context, or apart from it one to `messages`."""
@@ -162,8 +147,8 @@ class LoopConversation:
         if fault:
             self.conversation.trace.faults[fault] += 1
 
-    def leave_unfinished(self) -> None:
-        self.conversation.trace.left_unfinished = True
+    def mark(self, flag: Literal["rewards_turns", "left_unfinished"]) -> None:
+        setattr(self.conversation.trace, flag, True)
 
     def keep_environment(self, attributes: dict[str, Any]) -> None:
         self.conversation.trace.extra_fields["environment"] = attributes

@@ -86,7 +86,7 @@ class RemoteConversation:
 
     @property
     def has_turns_left(self) -> bool:
-        return self._call("has_turns_left").result()
+        return self.tell("has_turns_left")
 
     def add(self, role: str, content: Any) -> None:
         parts = (
@@ -122,9 +122,9 @@ class RemoteConversation:
     def call_tool(self, call: ToolCall) -> Any:
         return self._slow_call(lambda parts: ToolOutput(*parts), "call_tool", **asdict(call))
 
-    def tell(self, method: str, **arguments: Any) -> None:
+    def tell(self, method: str, **arguments: Any) -> Any:
         """Call a method of the service's `LoopConversation`, and wait for it. This is internal."""
-        self._call(method, **arguments).result()
+        return self._call(method, **arguments).result()
 
     def close(self) -> None:
         """Keep a thread that outlives its episode from reaching the next one. This is internal."""
@@ -142,7 +142,7 @@ class RemoteConversation:
         with suppress(RuntimeError):
             asyncio.get_running_loop()
             return awaited()
-        return read(self._call(method, **arguments).result())
+        return read(self.tell(method, **arguments))
 
 
 def serve_episodes(agent: Agent, base_url: str) -> None:
@@ -166,7 +166,7 @@ def serve_episodes(agent: Agent, base_url: str) -> None:
                 # naming a dead host.
                 reward, failure, kind = None, traceback.format_exc().rstrip(), stated_kind(error)
             conversation.close()
-            service.send("ended", reward, failure, kind, _has_children())
+            service.send("ended", reward, failure, kind == "infrastructure", _has_children())
 
 
 def _reseed(variables: dict[str, Any]) -> None:

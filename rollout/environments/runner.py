@@ -23,9 +23,10 @@ from rollout.chat.conversation import MAX_REFUSALS, AgentContext, Conversation
 from rollout.chat.interface import AgentFailedError, LimitReachedError
 from rollout.chat.trace import with_texts
 from rollout.engines.base import Completion, Request, Sampling
-from rollout.environments.loop import LoopConversation, Tools, use_tools
+from rollout.environments.loop import LoopConversation, use_tools
 from rollout.environments.messages import Abandoned, Ended, Event
 from rollout.environments.outages import AgentOutageError, OutageRetries
+from rollout.environments.tools.client import ToolClient
 from rollout.episodes import Episode, batch_of
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class Agents:
     def __init__(
         self,
         context: AgentContext,
-        tools: Tools,
+        tools: ToolClient,
         user_agent: "UserAgent | None",
         timeout_s: float,
         most_at_once: int,
@@ -55,14 +56,11 @@ class Agents:
         self.retries = retries
         self.context, self.timeout_s, self.most_at_once = context, timeout_s, most_at_once
         self._tools, self._user_agent = tools, user_agent
+        self.runs_command = bool(user_agent and user_agent.is_command)
         self.event_loop = asyncio.new_event_loop()
         threading.Thread(target=self.event_loop.run_forever, name="agents", daemon=True).start()
         if user_agent:
             self.submit(user_agent.start()).result()
-
-    @property
-    def runs_command(self) -> bool:
-        return bool(self._user_agent and self._user_agent.is_command)
 
     def submit(self, coroutine: Coroutine[Any, Any, None]) -> Future[None]:
         return asyncio.run_coroutine_threadsafe(coroutine, self.event_loop)

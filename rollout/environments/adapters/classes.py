@@ -63,7 +63,7 @@ def play(
     rewarded = None
     # An episode in which no step gives one has earned 0, unless its row can be scored.
     if actions.gives_rewards:
-        conversation.tell("expect_rewards")
+        conversation.tell("mark", flag="rewards_turns")
     for turn in itertools.count():
         try:
             reply: Reply = conversation.generate(messages, tools=actions.schemas)
@@ -87,7 +87,7 @@ def play(
             content = with_images(*text_and_images(observation))
             messages.append({"role": "tool" if actions.schemas else "user", "content": content})
     if actions.gives_rewards:
-        conversation.tell("leave_unfinished")
+        conversation.tell("mark", flag="left_unfinished")
     return rewarded
 
 

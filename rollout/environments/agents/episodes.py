@@ -31,14 +31,11 @@ QUICK_METHODS = (
     "restart",
     "add_reward",
     "count_call",
-    "expect_rewards",
+    "mark",
     "keep_environment",
     "wait_in_line",
-    "leave_unfinished",
 )
 SHOWN_CHARACTERS = 3000
-NO_KEY = "<no episode yet>"
-"""A function's process is forked with this, and gets a key with each episode."""
 
 
 async def run_command(launcher: Launcher, row: dict[str, Any], key: str) -> str:
@@ -78,7 +75,8 @@ class FunctionProcess:
     def __init__(self, launcher: Launcher) -> None:
         own_end, other_end = socket.socketpair()
         with other_end:
-            self._process = AgentProcess(launcher, NO_KEY, other_end.fileno(), forwards_output=True)
+            # It gets a key with each episode.
+            self._process = AgentProcess(launcher, "none", other_end.fileno(), forwards_output=True)
         self._channel = Channel(own_end, unpickles=False)
         self.calls: list[str] = []
         """The key of the episode that is running, if one is."""
@@ -99,7 +97,7 @@ class FunctionProcess:
             await self._channel.move_to_event_loop()
             # The agent unpickles the row within the episode, so that an error there is its failure.
             self._channel.send(["episode", key, pickle.dumps(loop.conversation.row)])
-            while text := await self._next_text():
+            while text := await self._channel.next_json(MAX_REQUEST_BYTES):
                 match json.loads(text.replace(key.encode(), HIDDEN_KEY.encode())):
                     case ["call", call_id, method, arguments]:
                         answers = {old: task for old, task in answers.items() if not task.done()}
@@ -107,13 +105,11 @@ class FunctionProcess:
                         answers[call_id] = asyncio.create_task(answer)
                     case ["cancel", call_id] if call_id in answers:
                         answers.pop(call_id).cancel()
-                    case ["ended", reward, failure, kind, has_children]:
+                    case ["ended", reward, failure, is_outage, has_children]:
                         self._process.drain()
                         self._is_reusable = not has_children
-                        if kind == "infrastructure":
-                            raise AgentOutageError(failure)
                         if failure:
-                            raise AgentFailedError(failure)
+                            raise (AgentOutageError if is_outage else AgentFailedError)(failure)
                         return reward
             failure = await asyncio.shield(self._process.ended)
             raise _error_of(self._process, failure or "The agent ended its process.")
@@ -126,24 +122,19 @@ class FunctionProcess:
         self._process.kill()
         self._channel.close()
 
-    async def _next_text(self) -> bytes:
-        try:
-            return await self._channel.next_json(MAX_REQUEST_BYTES)
-        except ValueError as error:
-            raise AgentFailedError(f"The agent sent {error}.") from None
-
     async def _answer(
         self, loop: LoopConversation, call_id: int, method: str, arguments: dict[str, Any]
     ) -> None:
-        send = self._channel.send_json
         try:
-            send(["result", call_id, await _result(loop, method, arguments)])
+            self._channel.send_json(["result", call_id, await _result(loop, method, arguments)])
         except RefusedError as error:
-            send(["refused", call_id, str(error), isinstance(error, LimitReachedError)])
+            self._channel.send_json(
+                ["refused", call_id, str(error), isinstance(error, LimitReachedError)]
+            )
         except Exception as error:
             # The agent might catch this, and the episode must fail regardless.
             loop.conversation.trace.note_failure(traceback.format_exc().rstrip())
-            send(["refused", call_id, f"{type(error).__name__}: {error}", False])
+            self._channel.send_json(["refused", call_id, f"{type(error).__name__}: {error}", False])
 
 
 async def _result(loop: LoopConversation, method: str, arguments: dict[str, Any]) -> Any:

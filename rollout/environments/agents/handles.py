@@ -15,14 +15,11 @@ from rollout.environments.agents.programs import KEY
 from rollout.environments.withheld import variables_without_secrets, withheld_advice
 from tandem_internal.child import Child, how_it_ended
 
-MAX_OUTPUT_MIB = 64
+MAX_OUTPUT_BYTES = 2**26
 """An agent that prints more than this in one episode is killed."""
 KEPT_BYTES, FORWARDED_BYTES = 2**20, 2**16
 CLOSE_WAIT_S = 5.0
 HIDDEN_KEY = "<the episode's key>"
-NOT_LOADED = (
-    f"{KEY}: importing the agent crashed its process, or outlasted reward.startup_timeout_s."
-)
 OUTAGES = {
     FORK_FAILED: "The agent's process cannot be started: the node is out of memory or processes.",
     STOPPED: "The agent was ended by the signal that stops the job.",
@@ -40,7 +37,6 @@ class Launcher:
         self._config = config
         self._url = url
         self._startup_timeout_s = startup_timeout_s
-        self._variables = variables_without_secrets(config.pass_env)
         # Each agent takes five descriptors, and the usual limit is 1,024.
         with suppress(ValueError, OSError):
             _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -48,9 +44,15 @@ class Launcher:
         self._start()
 
     def _start(self) -> None:
-        module = "rollout.environments.agents.launcher"
-        self._child = Child(module, self._variables, timeout_s=self._startup_timeout_s)
-        problem = NOT_LOADED
+        self._child = Child(
+            "rollout.environments.agents.launcher",
+            variables_without_secrets(self._config.pass_env),
+            timeout_s=self._startup_timeout_s,
+        )
+        problem = (
+            f"{KEY}: importing the agent crashed its process, or outlasted "
+            "reward.startup_timeout_s."
+        )
         with suppress(OSError, ValueError):
             self._child.channel.send((self._config, self._url))
             problem = self._child.channel.receive()
@@ -139,10 +141,6 @@ class AgentProcess:
                 pass
             self._forward(descriptor, b"", is_last=True)
 
-    @property
-    def _has_flooded(self) -> bool:
-        return self._printed > MAX_OUTPUT_MIB * 2**20
-
     def _forward(self, descriptor: int, chunk: bytes, is_last: bool) -> None:
         """Show whole lines, since a chunk may end in the middle of a key or of an escape code."""
         waiting = self._unforwarded[descriptor] + chunk
@@ -160,9 +158,9 @@ class AgentProcess:
             self._forward(descriptor, chunk, is_last=False)
         self._printed += len(chunk)
         _append(self._outputs[descriptor], chunk)
-        if self._has_flooded:
+        if self._printed > MAX_OUTPUT_BYTES:
             self.kill()
-        if not chunk or self._has_flooded:
+        if not chunk or self._printed > MAX_OUTPUT_BYTES:
             self._loop.remove_reader(descriptor)
             return False
         return True
@@ -174,8 +172,10 @@ class AgentProcess:
             self._loop.remove_reader(descriptor)
             os.close(descriptor)
         self._outputs = {}
-        if self._has_flooded:
-            failure = f"The agent was killed, since it printed more than {MAX_OUTPUT_MIB} MiB."
+        if self._printed > MAX_OUTPUT_BYTES:
+            failure = (
+                f"The agent was killed, since it printed more than {MAX_OUTPUT_BYTES >> 20} MiB."
+            )
         elif not status or status in OUTAGES:
             failure = OUTAGES.get(status, self._outage)
             self.is_outage = True

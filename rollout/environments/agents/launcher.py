@@ -72,28 +72,21 @@ class _Launcher:
             self._selector.register(connection, selectors.EVENT_READ)
 
     def run(self) -> None:
-        try:
-            while self._serve_once():
-                pass
-        finally:
-            kill_children_but(set())
-
-    def _serve_once(self) -> bool:
-        """Handle what has happened, and return whether the service is still there."""
-        ready = {key.fileobj: key.data for key, _ in self._selector.select()}
-        for control, pid in ready.items():
-            if pid:
-                self._selector.unregister(control)
-                kill_one(pid)
-        if self._signals in ready:
-            self._signals.recv(2**16)
-            self._reap()
-        if self._service in ready:
-            message, descriptors, *_ = socket.recv_fds(self._service, KEY_BYTES, DESCRIPTORS)
-            if not message:
-                return False
-            self._fork(message.decode().strip(), descriptors)
-        return True
+        """Serve until the service closes its end. The keeper then kills all agents."""
+        while True:
+            ready = {key.fileobj: key.data for key, _ in self._selector.select()}
+            for control, pid in ready.items():
+                if pid:
+                    self._selector.unregister(control)
+                    kill_one(pid)
+            if self._signals in ready:
+                self._signals.recv(2**16)
+                self._reap()
+            if self._service in ready:
+                message, descriptors, *_ = socket.recv_fds(self._service, KEY_BYTES, DESCRIPTORS)
+                if not message:
+                    return
+                self._fork(message.decode().strip(), descriptors)
 
     def _fork(self, key: str, descriptors: list[int]) -> None:
         control, streams = socket.socket(fileno=descriptors[0]), descriptors[1:]
@@ -115,9 +108,8 @@ class _Launcher:
     def _become_agent(self, key: str, streams: list[int]) -> NoReturn:
         try:
             signal.set_wakeup_fd(-1)
-            inherited = self._service, self._signals, self._wakeup, *self._controls.values()
-            for connection in inherited:
-                connection.close()
+            for one in (self._service, self._signals, self._wakeup, *self._controls.values()):
+                one.close()
             for number in (*STOP_SIGNALS, signal.SIGCHLD):
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, [])

@@ -43,20 +43,19 @@ def load_program(config: AgentConfig, url: str) -> Program:
     if config.openenv_url:
         agent = openenv_agent(config.openenv_url, config.openenv_headers)
     else:
-        agent = _imported_agent(Path(config.path or "").expanduser(), config.name)
+        agent = _imported_agent(config.path or "", config.name)
     return lambda _: serve_episodes(agent, f"{url}/v1")
 
 
-def _imported_agent(file: Path, name: str) -> Agent:
+def _imported_agent(path: str, name: str) -> Agent:
     sys.path.append(str(TANDEM_ROOT))  # The file may import `trainer.plugins`.
-    with user_imports_first(file):
+    with user_imports_first(path) as file:
         module = import_file(file, f"{KEY}.path")
-    own_classes = [
+    environments = [
         own
         for own in vars(module).values()
-        if inspect.isclass(own) and own.__module__ == module.__name__
+        if inspect.isclass(own) and own.__module__ == module.__name__ and hasattr(own, "reset")
     ]
-    environments = [own for own in own_classes if hasattr(own, "reset")]
     is_default = name == "run" and not hasattr(module, name) and len(environments) == 1
     agent = environments[0] if is_default else callable_in(module, name, f"{KEY}.name")
     if inspect.isclass(agent):
@@ -92,8 +91,9 @@ def _check_command(command: str) -> None:
 
 
 def _exec(command: str, url: str, key: str) -> None:
-    variables = os.environ | dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), key)
-    variables |= {
+    variables = os.environ | {
+        "OPENAI_API_KEY": key,
+        "ANTHROPIC_API_KEY": key,
         "OPENAI_BASE_URL": f"{url}/v1",
         "OPENAI_API_BASE": f"{url}/v1",
         "ANTHROPIC_BASE_URL": url,

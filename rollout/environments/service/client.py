@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from config.errors import LostProcessError
 from rollout.batch import Batch
@@ -20,9 +20,6 @@ from rollout.tokenizer import is_self_contained
 from tandem_internal.channel import Channel
 from tandem_internal.child import Child
 
-if TYPE_CHECKING:
-    from rollout.environments.runner import Agents
-
 # This is longer than the service gives its agents to stop.
 CLOSE_WAIT_S = 15.0
 KILLED = "That comes from `kill -9`, or from a lack of memory: see `dmesg` on that host."
@@ -32,8 +29,8 @@ KILLED = "That comes from `kill -9`, or from a lack of memory: see `dmesg` on th
 class ServiceSettings:
     """How a worker starts its agent service."""
 
-    build: "Callable[[Path], Agents]"
-    """It is pickled, and called in the service with the model's folder."""
+    build: Callable[[Path], Any]
+    """It is pickled, and called in the service with the model's folder. It returns `Agents`."""
     needs_torch: bool
     """Whether anything but the tokenizer may import torch there."""
     timeout_s: float
@@ -55,8 +52,9 @@ class AgentService:
 
         It does not outlive the thread that calls this.
         """
-        module = "rollout.environments.service.process"
-        child = Child(module, is_trusted=True, timeout_s=settings.timeout_s)
+        child = Child(
+            "rollout.environments.service.process", is_trusted=True, timeout_s=settings.timeout_s
+        )
         service = AgentService(child.channel, child.kill)
         try:
             with service._noticing_loss():

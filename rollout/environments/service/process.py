@@ -54,7 +54,6 @@ def _receive_builder(channel: Channel) -> Any:
         with environment_with({"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}):
             import transformers  # noqa: F401
     sys.path.insert(0, str(TANDEM_ROOT))  # Unpickling imports more of Tandem's packages.
-    try:
-        return channel.receive()
-    finally:
-        sys.path.remove(str(TANDEM_ROOT))
+    build = channel.receive()
+    sys.path.remove(str(TANDEM_ROOT))
+    return build

@@ -3,7 +3,6 @@
 import asyncio
 from collections import Counter
 from collections.abc import Collection
-from contextlib import closing
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +11,7 @@ from config.schema import MultiTurnConfig
 from rollout.chat.tool_values import OUTAGE, Outcome
 from rollout.environments.tool_errors import DOUBT
 from rollout.environments.tools.files import ToolSources
-from rollout.environments.tools.handle import Call, Schemas, ToolProcess
+from rollout.environments.tools.handle import Schemas, ToolProcess
 from rollout.environments.tools.process import LOST, SUSPECTED, UNSENT
 from rollout.environments.withheld import variables_without_secrets, withheld_advice
 from tandem_internal.pool import Pool
@@ -52,14 +51,13 @@ class ToolClient:
 
         `episode` holds the attributes of verl's `agent_data`. A failure is returned, not raised.
         """
-        call = Call(name, arguments, episode)
-        outcome = await self._attempt(call)
+        outcome = await self._attempt(name, arguments, episode)
         answered = self._answered[name]
         for delay_s in RETRY_DELAYS_S:
             if outcome.fault in (OUTAGE, SUSPECTED) and name not in self._unrepeatable:
                 answered = self._answered[name]
                 await asyncio.sleep(delay_s)
-                outcome = await self._attempt(call)
+                outcome = await self._attempt(name, arguments, episode)
         if not outcome.fault:
             self._answered[name] += 1
             return outcome
@@ -72,12 +70,13 @@ class ToolClient:
 
     async def read_schemas(self) -> Schemas:
         """Load the tools in a temporary process and return their schemas, or raise a UserError."""
-        with closing(self._new_process()) as process:
-            try:
-                return await process.started
-            except UserError as error:
-                advice = withheld_advice(str(error), self._pass_env)
-                raise UserError(f"{error} {advice}".rstrip()) from None
+        try:
+            return await self._spare.least_busy().started
+        except UserError as error:
+            advice = withheld_advice(str(error), self._pass_env)
+            raise UserError(f"{error} {advice}".rstrip()) from None
+        finally:
+            self.close()
 
     def forget(self, episode_id: str) -> None:
         """Free the state that an episode's tools have kept."""
@@ -88,31 +87,35 @@ class ToolClient:
         self._pool.close()
         self._spare.close()
 
-    async def _attempt(self, call: Call) -> Outcome:
+    async def _attempt(
+        self, name: str, arguments: dict[str, Any], episode: dict[str, Any]
+    ) -> Outcome:
         has_servers = self._config.mcp_config_path
         try:
-            process = self._home_of(call.episode["request_id"])
-            outcome = await process.call(call)
+            process = self._home_of(episode["request_id"])
+            outcome = await process.call(name, arguments, episode)
             self._unrepeatable.update(process.unrepeatable)
             if has_servers and outcome.fault in (LOST, UNSENT, "timeout"):
                 await _require_servers(self._pool)
             # Another call may have crashed the process, or a session was lost before this call.
             may_be_innocent = outcome.fault == LOST and (process.calls_at_end > 1 or has_servers)
-            if outcome.fault == UNSENT or (may_be_innocent and call.name not in self._unrepeatable):
-                return await self._call_alone(call)
+            if outcome.fault == UNSENT or (may_be_innocent and name not in self._unrepeatable):
+                return await self._call_alone(name, arguments, episode)
             return outcome
         except (UserError, OSError) as error:
             # A new process cannot be started, or cannot load the tools.
             return Outcome(str(error), fault=OUTAGE)
 
-    async def _call_alone(self, call: Call) -> Outcome:
+    async def _call_alone(
+        self, name: str, arguments: dict[str, Any], episode: dict[str, Any]
+    ) -> Outcome:
         """Make a call again where no other one runs, so that a second crash is its own."""
         self._suspects += 1
         try:
             async with self._spare_lock:
                 process = self._spare.least_busy()
-                outcome = await process.call(call)
-                process.forget(call.episode["request_id"])
+                outcome = await process.call(name, arguments, episode)
+                process.forget(episode["request_id"])
                 if self._config.mcp_config_path and outcome.fault in (LOST, "timeout"):
                     # The other processes may have connected before this loss, and prove nothing.
                     await _require_servers(self._spare)

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import json
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from config.errors import UserError
 from rollout.chat.tool_values import Outcome
@@ -14,18 +14,6 @@ from tandem_internal.child import Child
 
 Schemas = list[dict[str, Any]]
 """The tools' schemas, in OpenAI's format."""
-NOT_LOADED = (
-    f"{KEY}: importing the tools crashed their process, or outlasted reward.startup_timeout_s."
-)
-
-
-class Call(NamedTuple):
-    """One call of a tool."""
-
-    name: str
-    arguments: dict[str, Any]
-    episode: dict[str, Any]
-    """The attributes of verl's `agent_data`."""
 
 
 class ToolProcess(Child):
@@ -51,21 +39,22 @@ class ToolProcess(Child):
         # A process that no call waits for may fail to start, and asyncio would log that.
         self.started.add_done_callback(lambda started: started.cancelled() or started.exception())
 
-    async def call(self, call: Call) -> Outcome:
+    async def call(self, name: str, arguments: dict[str, Any], episode: dict[str, Any]) -> Outcome:
         call_id = next(self._call_ids)
         self.calls[call_id] = result = asyncio.get_running_loop().create_future()
         try:
             await asyncio.shield(self.started)
             if not result.done():
-                self.channel.send_json([call_id, *call])
+                self.channel.send_json([call_id, name, arguments, episode])
             outcome = await asyncio.wait_for(result, self._timeout_s)
             if outcome.fault in (LOST, UNSENT):
                 self.is_retired = True
             return outcome
         except TimeoutError:
             self.is_retired = True
-            text = f"The tool gave no answer within {self._timeout_s:g} s."
-            return Outcome(text, fault="timeout")
+            return Outcome(
+                f"The tool gave no answer within {self._timeout_s:g} s.", fault="timeout"
+            )
         finally:
             del self.calls[call_id]
             if self.is_retired and not self.calls:
@@ -85,7 +74,10 @@ class ToolProcess(Child):
                 self._resolve(call_id, lost)
 
     async def _start(self, sources: ToolSources, timeout_s: float) -> Schemas:
-        answer: Any = NOT_LOADED
+        answer: Any = (
+            f"{KEY}: importing the tools crashed their process, or outlasted "
+            "reward.startup_timeout_s."
+        )
         with suppress(OSError, ValueError):
             await self.channel.move_to_event_loop()
             self.channel.send(sources)

@@ -10,7 +10,7 @@ import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
-from pathlib import Path
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -61,11 +61,9 @@ async def _serve(channel: Channel, sources: ToolSources) -> None:
         agent_data = episodes.setdefault(episode["request_id"], fresh)
         vars(agent_data).update(episode)
         outcome = await _call(tools[name], arguments, agent_data)
-        text = outcome.text
-        if len(text) > 2 * kept:  # The conversation reads no more than this of either end.
-            text = text[:kept] + text[-kept:]
-        fields = _as_plain(agent_data.extra_fields)
-        channel.send_json([call_id, *outcome._replace(text=text, fields=fields)])
+        if len(outcome.text) > 2 * kept:  # The conversation reads no more than this of either end.
+            outcome = outcome._replace(text=outcome.text[:kept] + outcome.text[-kept:])
+        channel.send_json([call_id, *outcome._replace(fields=_as_plain(agent_data.extra_fields))])
 
     async with AsyncExitStack() as resources:
         try:
@@ -96,12 +94,10 @@ async def _load(sources: ToolSources, resources: AsyncExitStack) -> dict[str, Ba
     config = sources.config
     loaded: list[BaseTool] = []
     if config.tool_config_path:
-        file = Path(config.tool_config_path).expanduser()
-        resources.enter_context(user_imports_first(file))
+        file = resources.enter_context(user_imports_first(config.tool_config_path))
         loaded += listed_tools(file, sources.classes)
     if config.function_tool_path:
-        file = Path(config.function_tool_path).expanduser()
-        resources.enter_context(user_imports_first(file))
+        file = resources.enter_context(user_imports_first(config.function_tool_path))
         loaded += function_tools(file)
     if config.mcp_config_path:
         loaded += await mcp_tools(sources.servers, config.mcp_config_path, resources)
@@ -122,15 +118,20 @@ def _as_plain(fields: Any) -> dict[str, Any]:
         return {}
 
 
+@cache  # Reading a signature takes as long as the rest of a call.
+def _taken(method: Any, name: str) -> list[str]:
+    """Return the name, if the method takes such an argument."""
+    return list(accepted_arguments(method, {name: None}))
+
+
 async def _call(tool: Any, arguments: dict[str, Any], agent_data: Any) -> Outcome:
     """Run a tool. As in verl, an instance is created and released for each call."""
     try:
-        create_kwargs = (agent_data.tools_kwargs.get(tool.name) or {}).get("create_kwargs") or {}
-        kwargs = accepted_arguments(tool.create, {"create_kwargs": create_kwargs})
-        created = await tool.create(**kwargs)
+        given = (agent_data.tools_kwargs.get(tool.name) or {}).get("create_kwargs") or {}
+        created = await tool.create(**dict.fromkeys(_taken(tool.create, "create_kwargs"), given))
         instance = created[0] if isinstance(created, tuple) else created
         try:
-            kwargs = accepted_arguments(tool.execute, {"agent_data": agent_data})
+            kwargs = dict.fromkeys(_taken(tool.execute, "agent_data"), agent_data)
             response, reward, _ = await tool.execute(instance, arguments, **kwargs)
         finally:
             await tool.release(instance)
