@@ -1,5 +1,4 @@
-"""`Config`, the root of all sections, with the values that are derived from more than one
-section."""
+"""`Config`, the root of all sections, with the values that derive from several of them."""
 
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -166,8 +165,7 @@ class Config:
 
     @property
     def needs_engine(self) -> bool:
-        """Whether the run generates responses, which SFT and the replay of saved episodes do
-        not."""
+        """Whether the run generates responses, which SFT and a replay do not."""
         return not (self.supervised or self.trainer.replay_episodes)
 
     @property

@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tandem_internal.registry import Registry
+
 MALFORMED_CALL = (
     'The call cannot be read. Write JSON such as {"name": "f", "arguments": {"x": 1}} in its tags.'
 )
@@ -36,17 +38,8 @@ class ToolCall:
 
 
 Parser = Callable[[str], list[ToolCall]]
-TOOL_PARSERS: dict[str, Parser] = {}
-
-
-def register_tool_parser(name: str) -> Callable[[Parser], Parser]:
-    """Return a decorator that makes a parser available as `multi_turn.format=<name>`."""
-
-    def register(parser: Parser) -> Parser:
-        TOOL_PARSERS[name] = parser
-        return parser
-
-    return register
+TOOL_PARSERS: Registry[Parser] = Registry()
+register_tool_parser = TOOL_PARSERS.register
 
 
 @register_tool_parser("hermes")

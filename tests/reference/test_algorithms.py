@@ -15,7 +15,7 @@ from rollout.batch import Batch, objects
 from rollout.chat.conversation import Trace
 from trainer.algorithms.advantages import add_advantages
 from trainer.algorithms.correction import apply_rollout_correction
-from trainer.algorithms.kl_penalty import KlController, TokenRewards
+from trainer.algorithms.kl_penalty import TokenRewards
 from trainer.data.examples import Example
 from trainer.episodes.failed_episodes import FailedEpisodes
 from trainer.episodes.scoring import Rewards
@@ -148,10 +148,12 @@ def kl_estimator(params, inputs):
 
 
 def adaptive_kl_controller(params, inputs):
-    controller, history = KlController(schema.KlControlConfig(type="adaptive", **params)), []
+    control = schema.KlControlConfig(type="adaptive", **params)
+    rewards = TokenRewards(schema.AlgorithmConfig(kl_ctrl=control))
+    history = []
     for kl, sequences in zip(inputs["current_kl"], inputs["n_steps"], strict=True):
-        controller.update(kl, sequences)
-        history.append(controller.coefficient)
+        rewards.adapt(kl, sequences)
+        history.append(rewards.kl_coefficient)
     return {"kl_coef": history}
 
 
@@ -165,7 +167,7 @@ def kl_in_reward(params, inputs):
             np.ravel(inputs["token_level_scores"]), batch_of(inputs), meter
         ),
         "current_kl": meter["actor/reward_kl_penalty"],
-        "next_kl_coef": rewards.controller.coefficient,
+        "next_kl_coef": rewards.kl_coefficient,
     }
 
 

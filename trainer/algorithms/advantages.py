@@ -5,7 +5,6 @@ Each reads a batch with `rewards`, and returns advantages and returns per token.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -13,15 +12,14 @@ from config.errors import StopError
 from config.schema import AlgorithmConfig
 from rollout.batch import Array, Batch, Finish, as_numbers
 from rollout.groups import Groups
-
-EstimatorFunction = Callable[[Batch, AlgorithmConfig], tuple[Array, Array]]
+from tandem_internal.registry import Registry
 
 
 @dataclass(frozen=True)
 class Estimator:
     """A registered advantage estimator, with what it needs from the rest of the step."""
 
-    function: EstimatorFunction
+    function: Callable[[Batch, AlgorithmConfig], tuple[Array, Array]]
     needs_critic: bool = False
     needs_greedy_baseline: bool = False
     """Whether it needs the score of a greedy response to each prompt, in `batch.baselines`."""
@@ -36,25 +34,12 @@ class Estimator:
     """The further columns that it reads from `batch.extras`."""
 
 
-ESTIMATORS: dict[str, Estimator] = {}
-
-
-def register_estimator(name: str, **needs: Any) -> Callable[[EstimatorFunction], EstimatorFunction]:
-    """Return a decorator that registers an estimator as `adv_estimator=name`.
-
-    `needs` are the fields of `Estimator`.
-    """
-
-    def register(function: EstimatorFunction) -> EstimatorFunction:
-        ESTIMATORS[name] = Estimator(function, **needs)
-        return function
-
-    return register
+ESTIMATORS: Registry[Estimator] = Registry(Estimator)
+register_estimator = ESTIMATORS.register
 
 
 def add_advantages(batch: Batch, config: AlgorithmConfig, group_size: int = 1) -> Batch:
-    """Return the batch with the `advantages` and `returns` of the configured estimator, zero on
-    untrained tokens."""
+    """Add the estimator's `advantages` and `returns`, which are zero on untrained tokens."""
     estimator, is_zeroed = ESTIMATORS[config.adv_estimator], np.zeros(len(batch), dtype=bool)
     advantages, returns = estimator.function(batch, config)
     # A response that has lost its group has no baseline.
@@ -80,8 +65,7 @@ def whiten(values: Array, mask: Array) -> Array:
 
 
 def discounted_sums(batch: Batch, values: Array, discount: float) -> Array:
-    """Return for each trained token its value plus the discounted sum at its row's next trained
-    token."""
+    """Return each trained token's value plus the discounted sum at its row's next one."""
     sums = values[batch.mask].astype(np.float64)
     counts = batch.row_sums(batch.mask).astype(np.int64)
     longest_first = np.argsort(-counts)
@@ -97,16 +81,14 @@ def discounted_sums(batch: Batch, values: Array, discount: float) -> Array:
 
 
 def per_response(batch: Batch, advantages: Array) -> tuple[Array, Array]:
-    """Repeat each row's advantage for all its tokens, and return that as both the advantages and
-    the returns."""
+    """Repeat each row's advantage for its tokens, as both the advantages and the returns."""
     per_token = batch.spread(advantages.astype(batch.rewards.dtype))
     return per_token, per_token
 
 
 @register_estimator("gae", needs_critic=True, reads=("gamma", "lam"))
 def gae(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
-    """Compute generalised advantage estimation (GAE) over the trained tokens, and whiten the
-    advantages."""
+    """Generalised advantage estimation over the trained tokens, with whitened advantages."""
     trained = np.flatnonzero(batch.mask)
     row = batch.spread(np.arange(len(batch)))[trained]
     next_values = np.zeros(len(batch.mask))
@@ -122,8 +104,7 @@ def _std_divisor(groups: Groups, scores: Array, config: AlgorithmConfig) -> Arra
 
 @register_estimator("grpo", compares_responses=True, reads=("norm_adv_by_std_in_grpo",))
 def grpo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
-    """Compute GRPO: the score minus its group's mean, by default divided by the group's standard
-    deviation."""
+    """The score minus its group's mean, by default divided by the group's deviation."""
     groups, scores = Groups(batch), batch.row_sums(batch.rewards)
     return per_response(batch, groups.centred(scores) / _std_divisor(groups, scores, config))
 
@@ -134,8 +115,7 @@ def grpo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
     reads=("norm_adv_by_std_in_grpo", "gdpo_reward_keys", "gdpo_reward_weights"),
 )
 def gdpo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
-    """Compute GDPO: a weighted sum of the GRPO advantages of several rewards, whitened over the
-    batch."""
+    """A weighted sum of the GRPO advantages of several rewards, whitened over the batch."""
     groups, keys, total = Groups(batch), config.gdpo_reward_keys, np.zeros(len(batch))
     for key, weight in zip(keys, config.gdpo_reward_weights or [1.0] * len(keys), strict=True):
         rewards = as_numbers(batch.extras.get(key, np.full(len(batch), None)))
@@ -152,8 +132,7 @@ def gdpo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
 
 @register_estimator("grpo_passk", compares_responses=True, reads=("norm_adv_by_std_in_grpo",))
 def grpo_passk(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
-    """Compute GRPO for pass@k: only a group's single best response has an advantage, its margin
-    over the second."""
+    """Only a group's single best response has an advantage: its margin over the second."""
     groups, scores = Groups(batch), batch.row_sums(batch.rewards)
     is_best = scores == groups.max(scores)
     margin = scores - groups.max(np.where(is_best, -np.inf, scores))
@@ -165,7 +144,7 @@ def grpo_passk(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
 
 @register_estimator("rloo", compares_responses=True, reads=())
 def rloo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
-    """Compute RLOO: the score minus the mean score of the other responses in its group."""
+    """The score minus the mean score of the other responses in its group."""
     groups = Groups(batch)
     centred = groups.centred(batch.row_sums(batch.rewards))
     return per_response(batch, centred * groups.size / np.maximum(groups.size - 1, 1))
@@ -173,8 +152,7 @@ def rloo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
 
 @register_estimator("opo", compares_responses=True, reads=())
 def opo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
-    """Compute OPO: the score minus its group's mean, in which each response is weighted by its
-    length."""
+    """The score minus its group's mean, in which each response is weighted by its length."""
     return per_response(
         batch, Groups(batch).centred(batch.row_sums(batch.rewards), batch.row_sums(batch.mask))
     )
@@ -182,8 +160,7 @@ def opo(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
 
 @register_estimator("gpg", compares_responses=True, reads=())
 def gpg(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
-    """Compute GPG: the score minus its group's mean, divided by the fraction of nonzero scores in
-    the batch."""
+    """The score minus its group's mean, divided by the batch's share of nonzero scores."""
     scores = batch.row_sums(batch.rewards)
     return per_response(
         batch, Groups(batch).centred(scores) * len(batch) / max(np.count_nonzero(scores), 1)
@@ -192,22 +169,21 @@ def gpg(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
 
 @register_estimator("remax", needs_greedy_baseline=True, reads=())
 def remax(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
-    """Compute ReMax: the return minus the score of the greedy response to the same prompt."""
+    """The return minus the score of the greedy response to the same prompt."""
     returns = discounted_sums(batch, batch.rewards, 1)
     return returns - batch.spread(batch.baselines.astype(batch.rewards.dtype)), returns
 
 
 @register_estimator("reinforce_plus_plus", reads=("gamma",))
 def reinforce_plus_plus(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
-    """Compute REINFORCE++: the discounted return, whitened over the batch."""
+    """The discounted return, whitened over the batch."""
     returns = discounted_sums(batch, batch.rewards, config.gamma)
     return whiten(returns, batch.mask), returns
 
 
 @register_estimator("reinforce_plus_plus_baseline", compares_responses=True, reads=())
 def reinforce_plus_plus_baseline(batch: Batch, config: AlgorithmConfig) -> tuple[Array, Array]:
-    """Compute REINFORCE++ with a baseline: the score minus its group's mean, whitened over the
-    batch."""
+    """The score minus its group's mean, whitened over the batch."""
     advantages = whiten(
         batch.spread(Groups(batch).centred(batch.row_sums(batch.rewards))), batch.mask
     )

@@ -1,5 +1,4 @@
-"""What an estimator or a loss has declared that it needs, and the columns that are computed only
-for that."""
+"""The columns that are computed only because an estimator or a loss has declared them."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -10,22 +9,13 @@ from config.errors import StopError, suggestion
 from config.schema import Config
 from rollout.batch import Array, Batch, objects
 from tandem_internal.json_values import to_json_value
+from tandem_internal.registry import Registry
 from trainer.algorithms.advantages import ESTIMATORS
 from workers.losses.policy import chosen_loss
 
-ColumnFunction = Callable[[Batch], Array]
-COLUMNS: dict[str, ColumnFunction] = {}
-
-
-def register_column(name: str) -> Callable[[ColumnFunction], ColumnFunction]:
-    """Return a decorator for a function that computes a column from a batch, with a number for each
-    row or token."""
-
-    def register(function: ColumnFunction) -> ColumnFunction:
-        COLUMNS[name] = function
-        return function
-
-    return register
+COLUMNS: Registry[Callable[[Batch], Array]] = Registry()
+"""Each computes a column from a batch, with a number for each row or token."""
+register_column = COLUMNS.register
 
 
 def needs_reference(config: Config) -> bool:
@@ -42,8 +32,7 @@ def needs_reference(config: Config) -> bool:
 def with_data_columns(
     batch: Batch, names: Iterable[str], extra_info_of: Callable[[int], dict[str, object]]
 ) -> Batch:
-    """Add to `extras` the named columns that neither a plugin computes nor the reward gives, from
-    the rows' data."""
+    """Take from the rows' data those of the columns that no plugin or reward gives."""
     wanted = [name for name in names if name not in COLUMNS and name not in batch.extras]
     if not wanted:
         return batch
@@ -59,8 +48,7 @@ def with_data_columns(
 
 
 def with_declared_columns(batch: Batch, names: Iterable[str]) -> Batch:
-    """Return the batch with these columns in `extras` as numbers: one for each row, or an array for
-    each row."""
+    """Put these columns into `extras` as numbers: one for each row, or an array for each."""
     for name in names:
         column = _computed(batch, name) if name in COLUMNS else _as_numbers(batch, name)
         batch = batch.with_columns(extras=batch.extras | {name: column})

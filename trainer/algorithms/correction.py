@@ -1,5 +1,4 @@
-"""Rollout correction on the driver: correct and measure the gap between the engine's and the
-trainer's log-probs."""
+"""Correct and measure the gap between the engine's and the trainer's log-probs."""
 
 import numpy as np
 import torch

@@ -1,5 +1,4 @@
-"""Report what the kept sets of a step cost, and how many of its tokens they leave without a
-gradient."""
+"""Report what a step's kept sets cost, and how many tokens they leave without a gradient."""
 
 from config.log import log
 from config.schema import ROLLOUT

@@ -1,37 +1,20 @@
-"""Turn a score per response into a reward per token, minus the KL penalty if `use_kl_in_reward` is
-set."""
+"""Turn a score per response into a reward per token, less any KL penalty."""
 
 import numpy as np
 import torch
 
-from config.schema import AlgorithmConfig, KlControlConfig
+from config.schema import AlgorithmConfig
 from rollout.batch import Array, Batch
 from trainer.monitoring.meter import Meter
 from workers.losses.kl import kl_estimate
 
 
-class KlController:
-    """The coefficient of the KL penalty, which is either fixed or adapts to keep the KL near a
-    target."""
-
-    def __init__(self, config: KlControlConfig) -> None:
-        self._config = config
-        self.coefficient = config.kl_coef
-
-    def update(self, kl: float, sequences: int) -> None:
-        """Adapt the coefficient to the mean KL that was measured on this many sequences."""
-        if self._config.type == "adaptive":
-            error = min(max(kl / self._config.target_kl - 1, -0.2), 0.2)
-            self.coefficient *= 1 + error * sequences / self._config.horizon
-
-
 class TokenRewards:
-    """The stage that computes per-token rewards, and holds the KL controller from one step to the
-    next."""
+    """The stage that computes per-token rewards. It holds the coefficient of the KL penalty."""
 
     def __init__(self, config: AlgorithmConfig) -> None:
         self._config = config
-        self.controller = KlController(config.kl_ctrl)
+        self.kl_coefficient = config.kl_ctrl.kl_coef
 
     def add_to(self, batch: Batch, meter: Meter) -> Batch:
         """Return the batch with `rewards`.
@@ -51,7 +34,7 @@ class TokenRewards:
         return batch.with_columns(rewards=rewards)
 
     def penalise(self, rewards: Array, batch: Batch, meter: Meter) -> Array:
-        """Return the rewards minus the KL penalty, log the penalty, and update the controller."""
+        """Return the rewards minus the KL penalty, log the penalty, and adapt its coefficient."""
         bypass = self._config.rollout_correction.bypass_mode
         old_log_probs = torch.tensor(batch.sampler_log_probs if bypass else batch.old_log_probs)
         ref_log_probs = torch.tensor(batch.ref_log_probs)
@@ -61,7 +44,14 @@ class TokenRewards:
             0,
         )
         mean_kl = float(np.mean(batch.row_sums(kl) / np.maximum(batch.row_sums(batch.mask), 1)))
-        coefficient = self.controller.coefficient
+        coefficient = self.kl_coefficient
         meter |= {"actor/reward_kl_penalty": mean_kl, "actor/reward_kl_penalty_coeff": coefficient}
-        self.controller.update(mean_kl, len(batch))
+        self.adapt(mean_kl, len(batch))
         return rewards - coefficient * kl
+
+    def adapt(self, kl: float, sequences: int) -> None:
+        """Move an adaptive coefficient, given the mean KL of this many sequences."""
+        control = self._config.kl_ctrl
+        if control.type == "adaptive":
+            error = min(max(kl / control.target_kl - 1, -0.2), 0.2)
+            self.kl_coefficient *= 1 + error * sequences / control.horizon

@@ -47,7 +47,6 @@ def _subsampled(batch: Batch) -> Batch:
 
 
 def policy_metrics(batch: Batch, correction: RolloutCorrectionConfig) -> Metrics:
-    """Return the actor's entropy and the gap between its log-probs and the sampler's, for rows that
-    it has computed."""
+    """Return the actor's entropy and its gap to the engine, on rows that it has computed."""
     batch = _subsampled(batch)
     return {"actor/entropy": batch.entropy[batch.mask].mean(), **gap_metrics(batch, correction)}

@@ -70,11 +70,11 @@ class PolicyGradient(OnlineAlgorithm):
             yield f"no greedy baselines, which algorithm.adv_estimator={estimator} reads"
 
     def state_dict(self) -> dict[str, Any]:
-        return {"kl_coefficient": self._rewards.controller.coefficient}
+        return {"kl_coefficient": self._rewards.kl_coefficient}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "kl_coefficient" in state and self._algorithm.kl_ctrl.type == "adaptive":
-            self._rewards.controller.coefficient = state["kl_coefficient"]
+            self._rewards.kl_coefficient = state["kl_coefficient"]
 
     def prepare(self, episodes: Batch, setup: Setup, meter: Meter) -> Batch:
         declared = [*self._estimator.columns, *self._policy_loss.columns]

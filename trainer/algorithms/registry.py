@@ -1,28 +1,18 @@
 """Find a run's algorithm by its name. A built-in one is the module of that name in this folder."""
 
 import importlib
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from config.schema import Config
+from tandem_internal.registry import Registry
 
 # A launch's `algorithm.name` is checked before torch is imported.
 if TYPE_CHECKING:
     from trainer.algorithms.base import Algorithm
     from workers.roles import Roles
 
-AlgorithmClass = TypeVar("AlgorithmClass", bound="type[Algorithm]")
-ALGORITHMS: dict[str, "type[Algorithm]"] = {}
-
-
-def register_algorithm(name: str) -> Callable[[AlgorithmClass], AlgorithmClass]:
-    """Return a decorator that registers a subclass of `Algorithm` under this name."""
-
-    def register(algorithm: AlgorithmClass) -> AlgorithmClass:
-        ALGORITHMS[name] = algorithm
-        return algorithm
-
-    return register
+ALGORITHMS: Registry["type[Algorithm]"] = Registry()
+register_algorithm = ALGORITHMS.register
 
 
 def plugin_algorithms() -> list[str]:

@@ -1,7 +1,6 @@
 """All models of a run, by name, with what concerns them together: checkpoints and status."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 from config.schema import ACTOR_ROLE
 from single_controller.base.group import WorkerGroup
@@ -11,7 +10,6 @@ from trainer.cluster.stop_signals import StopSignals
 from trainer.cluster.worker_calls import worker_status
 from trainer.memory.budgets import MicroBatchLimits
 from trainer.storage.checkpoint import Checkpoint
-from workers.checkpoint.shards import Commit
 from workers.models.info import ModelInfo
 from workers.roles import Roles
 
@@ -43,12 +41,6 @@ class Models(dict[str, Model]):
     def status(self) -> dict[str, float]:
         """Show the workers' new warnings, and return the highest of each memory metric."""
         return worker_status(self.group)
-
-    def start_checkpoint(
-        self, folder: Path, contents: dict[str, list[str]], commit: Commit
-    ) -> None:
-        """Return once these parts of each model are in host memory. `commit` ends the writing."""
-        self.group.start_checkpoint(folder, contents, commit)
 
     def finish_checkpoint(self) -> bool:
         """Wait for the checkpoint being written. If it fails, show the cause and return False."""

@@ -1,5 +1,4 @@
-"""What the driver's handles do around their calls: show progress and warnings, and check
-numbers."""
+"""What the driver's handles do around their calls: show progress, warn and check numbers."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from config.errors import StopError
 from tandem_internal.json_values import to_json_value
+from tandem_internal.registry import Registry
 from tandem_internal.step import Step
 
 if TYPE_CHECKING:  # Checking a config must not import transformers.
@@ -16,17 +17,8 @@ if TYPE_CHECKING:  # Checking a config must not import transformers.
     from trainer.monitoring.meter import Meter
 
 Callback = Callable[[Step], object]
-CALLBACKS: dict[str, Callback] = {}
-
-
-def register_callback(name: str) -> Callable[[Callback], Callback]:
-    """Return a decorator that makes a function available as `trainer.callbacks=[name]`."""
-
-    def register(callback: Callback) -> Callback:
-        CALLBACKS[name] = callback
-        return callback
-
-    return register
+CALLBACKS: Registry[Callback] = Registry()
+register_callback = CALLBACKS.register
 
 
 class Callbacks:

@@ -5,7 +5,6 @@ import netrc
 import os
 import re
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,6 +12,7 @@ from urllib.parse import urlsplit
 from config.errors import one_line
 from config.log import log
 from tandem_internal.machine import is_reachable
+from tandem_internal.registry import Registry
 from trainer.console.bars import is_terminal, print_line
 from trainer.console.headlines import compact_line
 from trainer.monitoring.metrics_file import MetricsFile
@@ -62,17 +62,8 @@ class Logger:
         """Flush and release whatever the logger holds, at the end of the run."""
 
 
-LOGGERS: dict[str, type[Logger]] = {}
-
-
-def register_logger(name: str) -> Callable[[type[Logger]], type[Logger]]:
-    """Return a class decorator that makes a `Logger` available as `trainer.logger=<name>`."""
-
-    def register(logger_class: type[Logger]) -> type[Logger]:
-        LOGGERS[name] = logger_class
-        return logger_class
-
-    return register
+LOGGERS: Registry[type[Logger]] = Registry()
+register_logger = LOGGERS.register
 
 
 def project_named(service: str, project: str, accepted: str) -> str:

@@ -105,8 +105,7 @@ def _digest(content: bytes) -> str:
 
 
 def _code_in(file: Path) -> bytes:
-    """Return a file's content or, if the package `tandem` wrote it for a caller's functions, their
-    digest."""
+    """Return a file's content, or the digest of the functions that `tandem` has put in it."""
     content = file.read_bytes()
     return (
         content.partition(b"\n")[0] if content.startswith(b"# tandem source digest:") else content
@@ -129,8 +128,7 @@ def _data_digest(rows: PromptSet) -> str:
 def with_earlier_split(
     checkpoint: Checkpoint, config: Config, training: PromptSet, validation: PromptSet
 ) -> tuple[PromptSet, PromptSet]:
-    """Return the splits with each row on the side that it was on, even if the files have
-    changed."""
+    """Return the splits with each row on its earlier side, even if the files have changed."""
     held_out, earlier = checkpoint.record.held_out, stored_settings(checkpoint.record.config)
     if not config.data.val_fraction or held_out == held_out_rows(validation):
         return training, validation
@@ -165,8 +163,7 @@ def changes_since(checkpoint: Checkpoint, config: Config, inputs: RunInputs) -> 
 
 
 def announce_resume(checkpoint: Checkpoint, config: Config, changes: dict[str, str]) -> None:
-    """Log the step that the run resumes after, what has changed, and any optimizer that was not
-    saved."""
+    """Log where the run resumes, what has changed, and any optimizer that was not saved."""
     record = checkpoint.record
     log.info("Resuming after step %d, from %s", record.progress.step, checkpoint.folder)
     _log(changes)

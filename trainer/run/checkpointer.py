@@ -174,5 +174,5 @@ class Checkpointer:
         keep = limits if contents is self._contents else (None, None)
         record = replace(self.record, progress=snapshot.progress, contents=shards)
         finish = functools.partial(commit, folder, record, *keep)
-        self.models.start_checkpoint(temporary_path(folder), shards, finish)
+        self.models.group.start_checkpoint(temporary_path(folder), shards, finish)
         self._writing = snapshot.step

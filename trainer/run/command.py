@@ -27,8 +27,7 @@ def train(
     arguments: list[str],
     adjusted: Callable[[Config], Config] = lambda config: config,
 ) -> list[Config]:
-    """Run the command `entry`, which is "ppo" or "sft", and return the configs of the jobs that it
-    has run."""
+    """Run the command `entry`, "ppo" or "sft", and return the configs of its jobs."""
     parser = Parser(f"python -m trainer.main_{entry}", description, entry)
     parser.add_argument(
         "-c", "--cfg", choices=["job", "all"], help="print the settings as YAML, and do not train"

@@ -25,15 +25,11 @@ ONE_RESPONSE = 4
 
 
 def explained_gap(config: Config, is_fp32: bool) -> float:
-    """Return the largest mean gap between the engine's and the trainer's log-probs that rounding
-    explains."""
+    """Return the largest mean gap in log-probs that rounding explains."""
     options = config.rollout.engine_kwargs.vllm
     gap = FP32_GAP if is_fp32 and "dtype" not in options else BF16_GAP
-    if (
-        config.rollout.quantization
-        or options.get("quantization")
-        or options.get("kv_cache_dtype", "auto") != "auto"
-    ):
+    has_quantized_cache = options.get("kv_cache_dtype", "auto") != "auto"
+    if config.rollout.quantization or options.get("quantization") or has_quantized_cache:
         gap = QUANTIZED_GAP
     return gap / min(config.rollout.temperature, 1)
 
@@ -87,8 +83,7 @@ def check_engine(workers: Workers, rows: PromptSet) -> None:
 
 
 def _prompts(rows: PromptSet, context_length: int) -> list[Prompt]:
-    """Return a short prompt of text and, if the data has images, one of its own prompts with an
-    image."""
+    """Return a short prompt of text and, if the data has images, one of its prompts with one."""
     question = rows[0]._replace(
         messages=[{"role": "user", "content": QUESTION}], images=(), uses_tools=False
     )

@@ -1,5 +1,4 @@
-"""Rollout correction: importance sampling and rejection sampling for the mismatch between engine
-and trainer.
+"""Importance and rejection sampling, for the mismatch between engine and trainer.
 
 Throughout, `gap` is the trainer's log-prob minus the rollout engine's, per token.
 """
@@ -13,8 +12,7 @@ from workers.losses.aggregation import Rows
 
 
 def importance_ratios(gap: Tensor, rows: Rows, config: RolloutCorrectionConfig) -> Tensor:
-    """Return each token's untruncated importance ratio: its own, or its sequence's if `rollout_is`
-    says so."""
+    """Return each token's untruncated ratio, or its sequence's if `rollout_is` says so."""
     log_ratio = rows.spread(rows.sum(gap)) if config.rollout_is == "sequence" else gap
     return log_ratio.clamp(-20, 20).exp()
 

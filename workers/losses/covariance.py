@@ -1,5 +1,4 @@
-"""Choose tokens by the covariance of their advantage and their log-prob, which predicts how far
-they lower entropy.
+"""Choose tokens by the covariance of advantage and log-prob, which predicts falling entropy.
 
 Each function gets the trained tokens of one mini-batch, and returns the indices of those that it
 chooses.
@@ -18,8 +17,7 @@ Selector = Callable[[Array, Array, ActorConfig, np.random.Generator], Array]
 def random_within_bounds(
     advantages: Array, log_probs: Array, config: ActorConfig, random: np.random.Generator
 ) -> Array:
-    """Choose Clip-Cov's tokens: at random, from those whose covariance lies between the two
-    bounds."""
+    """Choose Clip-Cov's tokens at random, from those with a covariance within the bounds."""
     settings, covariance = config.policy_loss, _covariance(advantages, log_probs)
     eligible = np.flatnonzero(
         (settings.clip_cov_lb < covariance) & (covariance < settings.clip_cov_ub)

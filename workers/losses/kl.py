@@ -1,5 +1,4 @@
-"""Estimate the KL divergence of the policy from the reference model, using only the sampled
-tokens."""
+"""Estimate the policy's KL divergence from the reference, on the sampled tokens alone."""
 
 from torch import Tensor
 

@@ -83,8 +83,7 @@ def actor_loss(
 def _old_policy(
     log_probs: Tensor, batch: Batch, rows: Rows, correction: RolloutCorrectionConfig
 ) -> tuple[Tensor, Tensor | None]:
-    """Return the log-probs that the ratio starts from, and the importance weights if there are
-    any."""
+    """Return the log-probs that the ratio starts from, and any importance weights."""
     # Before the step's first update, the old policy is the present one.
     present = batch.old_log_probs is None or correction.bypass_mode
     trainer = log_probs.detach() if present else _like(log_probs, batch.old_log_probs)

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from config.schema import ActorConfig, Aggregation, RolloutCorrectionConfig
+from tandem_internal.registry import Registry
 from workers.losses.covariance import Selector, highest_covariance, random_within_bounds
 
 if TYPE_CHECKING:
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
     LossOutput = tuple[Tensor, dict[str, Tensor]]
     """A policy loss returns the loss per token, and per-token metrics by name."""
-    PolicyLossFunction = Callable[["PolicyInputs", ActorConfig], LossOutput]
 
 CLIP_KEYS = ("clip_ratio", "clip_ratio_low", "clip_ratio_high")
 
@@ -47,8 +47,7 @@ class PolicyInputs:
 
     @property
     def log_ratio(self) -> Tensor:
-        """The log of the probability ratio between the current and the old policy, clamped against
-        overflow."""
+        """The log of the ratio of the current to the old policy, clamped against overflow."""
         return (self.log_probs - self.old_log_probs).clamp(-20, 20)
 
 
@@ -56,7 +55,7 @@ class PolicyInputs:
 class PolicyLoss:
     """A registered policy loss, with the properties that the trainer needs to know about it."""
 
-    function: PolicyLossFunction
+    function: Callable[[PolicyInputs, ActorConfig], LossOutput]
     zero_without_advantage: bool = False
     """Whether a row whose advantages are all zero has no gradient, so that it can be left out."""
     aggregation: Aggregation | None = None
@@ -75,22 +74,8 @@ class PolicyLoss:
     """The further columns that it reads from `PolicyInputs.columns`."""
 
 
-POLICY_LOSSES: dict[str, PolicyLoss] = {}
-
-
-def register_policy_loss(
-    name: str, **traits: Any
-) -> Callable[[PolicyLossFunction], PolicyLossFunction]:
-    """Return a decorator that registers a loss as `loss_mode=name`.
-
-    `traits` are the fields of `PolicyLoss`.
-    """
-
-    def register(function: PolicyLossFunction) -> PolicyLossFunction:
-        POLICY_LOSSES[name] = PolicyLoss(function, **traits)
-        return function
-
-    return register
+POLICY_LOSSES: Registry[PolicyLoss] = Registry(PolicyLoss)
+register_policy_loss = POLICY_LOSSES.register
 
 
 def chosen_loss(config: ActorConfig, correction: RolloutCorrectionConfig) -> PolicyLoss:
@@ -114,8 +99,7 @@ def _ppo_clip_loss(ratio: Tensor, advantages: Tensor, config: ActorConfig) -> tu
 
 @register_policy_loss("vanilla", zero_without_advantage=True, reads=(*CLIP_KEYS, "clip_ratio_c"))
 def vanilla(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute dual-clip PPO: the clipped loss, which `clip_ratio_c` also caps where the advantage
-    is negative."""
+    """Dual-clip PPO: the clipped loss, capped by `clip_ratio_c` at negative advantages."""
     loss, is_clipped = _ppo_clip_loss(inputs.log_ratio.exp(), inputs.advantages, config)
     ceiling = -inputs.advantages * config.clip_ratio_c
     is_dual_clipped = (inputs.advantages < 0) & (loss > ceiling)
@@ -129,8 +113,7 @@ def vanilla(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
     "gspo", zero_without_advantage=True, aggregation="seq-mean-token-mean", reads=CLIP_KEYS
 )
 def gspo(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute GSPO: PPO's loss with a ratio that has the value of the sequence's and the gradient
-    of its token's."""
+    """PPO's loss, whose ratio has the sequence's value and the token's gradient."""
     rows, log_ratio = inputs.rows, inputs.log_probs - inputs.old_log_probs
     sequence_log_ratio = rows.spread(rows.mean(log_ratio)).detach() + (
         log_ratio - log_ratio.detach()
@@ -143,8 +126,7 @@ def gspo(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
 
 @register_policy_loss("cispo", zero_without_advantage=True, reads=CLIP_KEYS)
 def cispo(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute CISPO: REINFORCE weighted by the clipped, detached ratio, so clipped tokens keep a
-    gradient."""
+    """REINFORCE weighted by the clipped, detached ratio, so clipped tokens keep a gradient."""
     ratio = inputs.log_ratio.detach().exp()
     clipped = _clip_ratio(ratio, config)
     return -clipped * inputs.advantages * inputs.log_probs, {"pg_clipfrac": clipped != ratio}
@@ -158,8 +140,7 @@ def cispo(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
     reads=CLIP_KEYS,
 )
 def geo_mean(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute GMPO: a response's advantage times the geometric mean of its ratios, clipped in log
-    space."""
+    """GMPO: the advantage times the geometric mean of the ratios, clipped in log space."""
     rows = inputs.rows
     sign = inputs.advantages.sign()
     log_ratio = inputs.log_probs - inputs.old_log_probs
@@ -173,7 +154,7 @@ def geo_mean(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
 
 @register_policy_loss("gpg", zero_without_advantage=True, reads=())
 def gpg(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute the plain policy gradient (REINFORCE), without a ratio or a clip."""
+    """The plain policy gradient (REINFORCE), without a ratio or a clip."""
     return -inputs.advantages * inputs.log_probs, {}
 
 
@@ -184,8 +165,7 @@ def gpg(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
     reads=("tau_pos", "tau_neg"),
 )
 def sapo(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute SAPO, which replaces the clip with a sigmoid gate whose temperature depends on the
-    advantage's sign."""
+    """A sigmoid gate in place of the clip, with a temperature for each sign of advantage."""
     advantages = inputs.advantages
     tau = advantages.new_full(advantages.shape, config.tau_neg).masked_fill(
         advantages > 0, config.tau_pos
@@ -194,8 +174,7 @@ def sapo(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
 
 
 def _dppo_loss(inputs: PolicyInputs, config: ActorConfig, divergence: Tensor) -> LossOutput:
-    """Compute DPPO: REINFORCE with a truncated ratio, except on tokens that have moved too far the
-    advantage's way."""
+    """REINFORCE with a truncated ratio, except where a token has moved too far already."""
     advantages, ratio = inputs.advantages, inputs.log_ratio.detach().exp()
     has_risen_too_far = (ratio > 1) & (divergence > config.clip_ratio_high)
     has_fallen_too_far = (ratio < 1) & (divergence > config.clip_ratio_low)
@@ -210,7 +189,7 @@ def _dppo_loss(inputs: PolicyInputs, config: ActorConfig, divergence: Tensor) ->
 
 @register_policy_loss("dppo_tv", zero_without_advantage=True, reads=(*CLIP_KEYS, "clip_ratio_c"))
 def dppo_tv(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute DPPO with a bound on the change in the sampled token's probability."""
+    """DPPO with a bound on the change in the sampled token's probability."""
     return _dppo_loss(
         inputs, config, (inputs.log_probs.detach().exp() - inputs.old_log_probs.exp()).abs()
     )
@@ -218,8 +197,7 @@ def dppo_tv(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
 
 @register_policy_loss("dppo_kl", zero_without_advantage=True, reads=(*CLIP_KEYS, "clip_ratio_c"))
 def dppo_kl(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute DPPO with a bound on the KL between two outcomes: the sampled token, and any
-    other."""
+    """DPPO with a bound on the KL between two outcomes: the sampled token, and any other."""
     log_probs, old_log_probs = inputs.log_probs.detach(), inputs.old_log_probs
     others, old_others = 1e-8 - log_probs.expm1(), 1e-8 - old_log_probs.expm1()
     kl = (
@@ -240,8 +218,7 @@ def dppo_kl(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
     select=random_within_bounds,
 )
 def clip_cov(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute Clip-Cov: PPO's clipped loss without a few of the tokens that lower the entropy
-    most."""
+    """PPO's clipped loss without a few of the tokens that lower the entropy most."""
     assert inputs.selected is not None
     loss, _ = _ppo_clip_loss(inputs.log_ratio.exp(), inputs.advantages, config)
     return loss.masked_fill(inputs.selected, 0), {"pg_clipfrac": inputs.selected}
@@ -253,8 +230,7 @@ def clip_cov(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
     select=highest_covariance,
 )
 def kl_cov(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute KL-Cov: the unclipped loss, with a penalty on the log-ratio of the tokens that lower
-    the entropy most."""
+    """The unclipped loss, with a penalty on the tokens that lower the entropy most."""
     assert inputs.selected is not None
     distance = inputs.log_ratio.abs()
     penalty = config.policy_loss.ppo_kl_coef * distance * inputs.selected
@@ -263,8 +239,7 @@ def kl_cov(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
 
 @register_policy_loss("sdpo", reads=())
 def sdpo(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
-    """Compute the divergence from the teacher, weighted by the truncated importance ratio if
-    `is_clip` is set."""
+    """The divergence from the teacher, weighted by the ratio up to `is_clip` if that is set."""
     assert inputs.divergence is not None
     max_weight = config.self_distillation.is_clip
     weights = inputs.log_ratio.detach().exp().clamp(max=max_weight) if max_weight else 1

@@ -35,8 +35,7 @@ def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
 
 
 class Optimizer:
-    """AdamW for a model's trainable parameters: torch's fused one in fp32, and one with Kahan
-    summation in bf16."""
+    """AdamW for the trainable parameters: fused in fp32, and with Kahan summation in bf16."""
 
     def __init__(
         self,

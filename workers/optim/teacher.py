@@ -13,8 +13,7 @@ from workers.models.token_model import PolicyModel
 
 
 class Teacher:
-    """A frozen model, a moving average of the student, or a mix of the starting model's logits with
-    the student's."""
+    """A frozen model, a moving average of the student, or a mix of the two's logits."""
 
     def __init__(
         self, model: ShardedModel, student: ShardedModel, config: DistillationConfig
@@ -26,8 +25,7 @@ class Teacher:
 
     @torch.no_grad()
     def forward(self, micro_batch: Batch) -> TeacherOutputs:
-        """Run the teacher on the student's responses, under its own prompts if the rows have
-        any."""
+        """Run the teacher on the student's responses, under any prompts of its own."""
         config, micro_batch = self._config, micro_batch.with_columns(routed_experts=None)
         if micro_batch.teacher_prompts is not None:
             micro_batch = micro_batch.with_prompts(micro_batch.teacher_prompts)
@@ -52,8 +50,7 @@ class Teacher:
 
 
 def _head_inputs(model: ShardedModel, micro_batch: Batch) -> HeadInputs:
-    """Return a model's hidden states and its head, which FSDP leaves gathered until the model is
-    resharded."""
+    """Return a model's hidden states and its head, which stays gathered until `reshard`."""
     module = model.module
     assert isinstance(module, PolicyModel)
     hidden = module.hidden_states(model.pack(micro_batch))
