@@ -11,7 +11,7 @@ from config.schema.distillation import DistillationConfig
 from config.schema.fields import field_values, section, setting, settings_of
 from config.schema.keys import ACTOR
 from config.schema.model import PolicyModelConfig
-from config.schema.modes import Mode, mode_of
+from config.schema.modes import Mode
 from config.schema.reward import RewardConfig
 from config.schema.rollout import RolloutConfig
 from config.schema.trainer import ProfilerConfig, RayConfig, TrainerConfig
@@ -186,7 +186,7 @@ class Config:
     @property
     def mode(self) -> Mode:
         """How generation and training take turns."""
-        return mode_of(self.trainer.v1, self.rollout, self.data, bool(self.algorithm.filter_key))
+        return Mode(self.trainer.v1, self.rollout, self.data, bool(self.algorithm.filter_key))
 
     @property
     def needs_reference(self) -> bool:

@@ -3,7 +3,7 @@
 - A group's id is the number of prompts whose turn came before it. Seeds derive from it.
 - A group is judged each time that all its episodes have scores. It is released when it leaves the
   buffer, unless it became too old before it was scored.
-- A curriculum only decides. It starts nothing, and changes no group.
+- A curriculum only decides. It starts nothing, and changes no group once it has handed it out.
 """
 
 from collections.abc import Collection
@@ -37,11 +37,15 @@ class State(Enum):
 class Group:
     """A prompt that has been drawn, with what its episodes have come to so far."""
 
-    prompt: Prompt
+    id: int
+    row: int
     size: int
     started: int
     """The step in which it was drawn."""
     note: Any = None
+    """What the curriculum wants to find here later. A checkpoint does not keep it."""
+    prompt: Prompt = field(init=False)
+    """The row's tokens, which it gets as it enters the buffer."""
     state: State = State.RUNNING
     paused: dict[int, Batch] = field(default_factory=dict)
     """The row of each unfinished episode as of its last pause, by its id."""
@@ -52,26 +56,13 @@ class Group:
     scored: Batch = field(default_factory=lambda: NO_EPISODES)
     """The episodes that have scores. While a group grows, these are its first ones."""
 
-    @property
-    def id(self) -> int:
-        return self.prompt.group_id
-
     def unfinished(self, episodes: list[Episode]) -> list[Episode]:
         """Return those of its episodes that have not ended, each with its tokens so far."""
-        earlier = completions_of(Batch.concat(self.paused.values())) if self.paused else {}
         lacking = [one for one in episodes if one.id not in self.ended]
-        return (
-            [replace(one, earlier=earlier.get(one.id)) for one in lacking] if earlier else lacking
-        )
-
-    def end_episode(self, episode_id: int, row: Batch, call: Future[Result] | None) -> None:
-        """Keep an episode that has ended, with its reward call if one has begun."""
-        self.paused.pop(episode_id, None)
-        self.ended[episode_id] = row
-        if call:
-            self.calls[episode_id] = call
-        if len(self.ended) == self.size:
-            self.state = State.ENDED
+        if not self.paused:
+            return lacking
+        earlier = completions_of(Batch.concat(self.paused.values()))
+        return [replace(one, earlier=earlier.get(one.id)) for one in lacking]
 
     def awaits_rewards(self) -> bool:
         """Return whether any of its reward calls is under way."""
@@ -81,16 +72,6 @@ class Group:
     def unscored(self) -> list[Batch]:
         """Return the rows that have ended and have no score, in the order of their ids."""
         return [self.ended[key] for key in sorted(self.ended)[len(self.scored) :]]
-
-
-class Draw(NamedTuple):
-    """A training row that gets a group, and the number of responses with which that starts."""
-
-    group_id: int
-    row: int
-    size: int
-    note: Any = None
-    """What the curriculum wants to find on the group later. A checkpoint does not keep it."""
 
 
 class Demand(NamedTuple):
@@ -123,8 +104,8 @@ class Curriculum:
         """Return how many prompts to draw now."""
         return self.inner.wanted(demand)
 
-    def draw(self, count: int, step: int) -> list[Draw]:
-        """Return the next `count` prompts."""
+    def draw(self, count: int, step: int) -> list[Group]:
+        """Return a new group for each of the next `count` prompts."""
         return self.inner.draw(count, step)
 
     def judge(self, groups: list[Group], held: Collection[Group], step: int) -> Verdict:

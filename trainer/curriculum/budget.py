@@ -16,7 +16,7 @@ import numpy as np
 
 from config.schema import Mode, RolloutBudgetConfig
 from rollout.batch import Array, Batch
-from trainer.curriculum.base import Curriculum, Demand, Draw, Group, Verdict, known
+from trainer.curriculum.base import Curriculum, Demand, Group, Verdict, known
 from trainer.curriculum.filter import Filter
 from trainer.curriculum.prompt_memory import ROW, PromptMemory, Recollection
 from trainer.monitoring.metrics import Metrics
@@ -90,21 +90,21 @@ class RolloutBudget(Curriculum):
         spare = (1 - share) * math.sqrt(missing) / 2
         return round((missing + spare) / share)
 
-    def draw(self, count: int, step: int) -> list[Draw]:
+    def draw(self, count: int, step: int) -> list[Group]:
         """Draw prompts in their order until `count` are worth a group."""
         size = self._first_size()
-        drawn: list[Draw] = []
+        drawn: list[Group] = []
         while len(drawn) < count:
-            for group_id, row, *_ in self.inner.draw(count - len(drawn), step):
-                past = self._memory.recall(row, step)
+            for turn in self.inner.draw(count - len(drawn), step):
+                past = self._memory.recall(turn.row, step)
                 probability = self._draw_probability(past)
-                score = past.score if past else 0
-                seed = [self._seed, group_id]
+                seed = [self._seed, turn.id]
+                origin = _Origin(probability, past.score if past else 0, size)
                 if probability < 1 and np.random.default_rng(seed).random() >= probability:
                     self._counts["skipped"] += 1
-                    self._scores.append(score)
+                    self._scores.append(origin.expected_score)
                 else:
-                    drawn.append(Draw(group_id, row, size, _Origin(probability, score, size)))
+                    drawn.append(Group(turn.id, turn.row, size, step, origin))
         return drawn
 
     def judge(self, groups: list[Group], held: Collection[Group], step: int) -> Verdict:
@@ -138,7 +138,7 @@ class RolloutBudget(Curriculum):
             surprise = first.mean() - origin.expected_score
             self._scores.append(origin.expected_score + surprise / origin.probability)
         self._update_averages(group, scores, step)
-        self._memory.record(group.prompt.row, step, scores)
+        self._memory.record(group.row, step, scores)
 
     def end_step(self, batch: Batch, surplus: int) -> Metrics:
         counts = self._counts
@@ -221,9 +221,9 @@ class RolloutBudget(Curriculum):
 
     def _evidence(self, group: Group, scores: Array, step: int) -> tuple[int, float]:
         """Return the kind of a group's prompt, and how many past responses had its first score."""
-        past = self._memory.recall(group.prompt.row, step)
+        past = self._memory.recall(group.row, step)
         kind = HAD_SIGNAL if past and past.had_signal else self._kind(scores[0])
-        return kind, self._memory.alike_before(group.prompt.row, step, scores[0])
+        return kind, self._memory.alike_before(group.row, step, scores[0])
 
     def _chance(self, kind: int, alike: float, more: int) -> float:
         """Return the chance that one of `more` responses differs from the `alike` before them."""

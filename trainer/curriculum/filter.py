@@ -30,7 +30,7 @@ class Filter(Curriculum):
         self._most_without_signal = group_size * min(MAX_PROMPTS_WITHOUT_SIGNAL, rows)
         self._counts: Counter[str] = Counter()
         """The step's judged and dropped groups, and its responses since the last signal."""
-        self._latest: list[Group] = []
+        self._latest_scores = np.zeros(0)
 
     def wanted(self, demand: Demand) -> int:
         if self.has_given_up:
@@ -47,7 +47,8 @@ class Filter(Curriculum):
         self._counts.update(judged=len(groups), dropped=len(dropped), without_signal=responses)
         if len(dropped) < len(groups):
             self._counts["without_signal"] = 0
-        self._latest = groups or self._latest
+        if groups:
+            self._latest_scores = known(np.concatenate([one.scored.scores for one in groups]))
         return Verdict(dropped, grown={})
 
     def end_step(self, batch: Batch, surplus: int) -> Metrics:
@@ -57,17 +58,18 @@ class Filter(Curriculum):
         self._counts.clear()
         rounds = math.ceil(judged / self._mode.round_size)
         if not len(batch):
+            scores = self._latest_scores
+            lately = f", lately {scores.mean():g} on average" if len(scores) else ""
             raise StopError(
                 f"{self._config.filter_key}: no group has any signal. In each of {judged} prompts "
-                f"all responses scored the same{_lately(self._latest)}. Check the reward function "
-                "and the responses' length, or use data that the model sometimes solves."
+                f"all responses scored the same{lately}. Check the reward function and the "
+                "responses' length, or use data that the model sometimes solves."
             )
         if len(batch.prompts) < self._mode.batch_size:
             log.warning(
                 f"{self._config.filter_key}: {rounds} round(s) gave only {len(batch.prompts)} of "
                 f"{self._mode.batch_size} prompts with signal; this step trains on those."
             )
-        self._latest = []
         return self.inner.end_step(batch, surplus) | {
             "train/num_gen_batches": rounds,
             "train/filtered_groups_ratio": dropped / max(judged, 1),
@@ -99,14 +101,3 @@ class Filter(Curriculum):
             f"algorithm.filter_groups.metric: the reward function returns no {metric}. It has: "
             f"{', '.join(fields)}."
         )
-
-
-def _lately(groups: list[Group]) -> str:
-    """Return the clauses on how the last groups have scored."""
-    episodes = Batch.concat(group.scored for group in groups)
-    text = ""
-    if len(scores := known(episodes.scores)):
-        text += f", lately {scores.mean():g} on average"
-    if failures := list(episodes.extras.get("failure_kind", ())).count("policy"):
-        text += f", and {failures} of the latest have failed"
-    return text

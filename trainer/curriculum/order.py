@@ -11,7 +11,7 @@ import numpy as np
 from config.errors import UserError
 from config.schema import DataConfig, TrainerConfig
 from rollout.batch import Array, Batch
-from trainer.curriculum.base import Curriculum, Demand, Draw, Group, Verdict, known
+from trainer.curriculum.base import Curriculum, Demand, Group, Verdict, known
 from trainer.curriculum.mixture import Mixture
 from trainer.data.prompts import PromptSet
 from trainer.monitoring.metrics import MOST_SOURCES, Metrics
@@ -84,16 +84,16 @@ class Order(Curriculum):
         left = self._length.total_prompts - self._drawn
         return min(demand.room, max(left, demand.lacking))
 
-    def draw(self, count: int, step: int) -> list[Draw]:
+    def draw(self, count: int, step: int) -> list[Group]:
         group_ids = range(self._drawn, self._drawn + count)
         self._drawn += count
-        return [Draw(group_id, self.row(group_id), self._group_size) for group_id in group_ids]
+        return [Group(key, self.row(key), self._group_size, step) for key in group_ids]
 
     def judge(self, groups: list[Group], held: Collection[Group], step: int) -> Verdict:
         return Verdict(dropped=[], grown={})
 
     def release(self, group: Group, step: int) -> None:
-        for source in self._rows.source_names([group.prompt.row]) or ():
+        for source in self._rows.source_names([group.row]) or ():
             self._scores_by_source[source].append(known(group.scored.scores))
 
     def end_step(self, batch: Batch, surplus: int) -> Metrics:

@@ -21,7 +21,7 @@ from config.schema import DataConfig
 from config.user_code import callable_in, import_file, user_imports_first
 from reward.verl_imports import stand_in_for_verl
 from rollout.batch import Batch, objects
-from trainer.curriculum.base import Curriculum, Draw, Group, known
+from trainer.curriculum.base import Curriculum, Group, known
 from trainer.data.prompts import PromptSet
 from trainer.data.user_sampler import PromptResult, SamplerRows, load_state
 from trainer.monitoring.metrics import Metrics
@@ -60,7 +60,7 @@ class UserSampler(Curriculum):
             with _blaming_the_sampler("cannot take the checkpoint's state", UserError):
                 self._restore(state)
 
-    def draw(self, count: int, step: int) -> list[Draw]:
+    def draw(self, count: int, step: int) -> list[Group]:
         choose = self._iterate if self._is_verls else self._sampler.choose
         with _blaming_the_sampler("failed to choose rows"):
             rows = list(map(operator.index, choose(count)))
@@ -70,7 +70,7 @@ class UserSampler(Curriculum):
                 f"{rows!r:.200}."
             )
         turns = zip(self.inner.draw(count, step), rows, strict=True)
-        return [turn._replace(row=row) for turn, row in turns]
+        return [Group(turn.id, row, turn.size, step) for turn, row in turns]
 
     def release(self, group: Group, step: int) -> None:
         self.inner.release(group, step)

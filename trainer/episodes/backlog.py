@@ -11,14 +11,13 @@ import numpy as np
 
 from config.log import log
 from config.schema import Config
-from rollout.batch import SAMPLE_BITS, Batch, Finish
+from rollout.batch import SAMPLE_BITS, Batch
 from rollout.chat.trace import with_texts
 from trainer.curriculum.base import Curriculum, Group
 from trainer.curriculum.order import Order
 from trainer.data.identity import IDENTITY, locate
 from trainer.data.prompts import PromptSet
 from trainer.episodes.buffer import Buffer
-from trainer.episodes.environment import Environment
 from trainer.storage.budget_file import read_budget
 from trainer.storage.buffer_file import read_buffer
 from trainer.storage.checkpoint import Backlog, Checkpoint, Progress
@@ -28,7 +27,7 @@ from trainer.storage.snapshot import Snapshot
 def snapshot_of(buffer: Buffer, curriculum: Curriculum, prompts: PromptSet) -> Snapshot:
     """Return what a run would go on from after the buffer's step."""
     groups = buffer.groups.values()
-    rows = [group.prompt.row for group in groups]
+    rows = [group.row for group in groups]
     backlog = Backlog(
         draws=list(buffer.groups),
         ages=[buffer.step - group.started for group in groups],
@@ -41,19 +40,10 @@ def snapshot_of(buffer: Buffer, curriculum: Curriculum, prompts: PromptSet) -> S
     return Snapshot.of(buffer.step, episodes, backlog=backlog, **curriculum.state_dict())
 
 
-def restored_groups(
-    snapshot: Snapshot, environment: Environment
-) -> tuple[list[Group], list[Batch], list[Batch]]:
-    """Return a snapshot's groups, its episodes that have ended, and those that are paused."""
-    backlog = snapshot.progress.backlog
-    prompts = environment.prompts(dict(zip(backlog.draws, backlog.rows, strict=True)))
-    columns = zip(prompts, backlog.sizes, backlog.ages, strict=True)
-    groups = [Group(prompt, size, started=snapshot.step - age) for prompt, size, age in columns]
-    by_id = {prompt.group_id: prompt for prompt in prompts}
-    stored = [rows.with_columns(prompts=by_id) for rows in snapshot.episodes]
-    ended = [rows.take(rows.finish != Finish.PAUSED) for rows in stored]
-    paused = [rows.take(rows.finish == Finish.PAUSED) for rows in stored]
-    return groups, [with_texts(rows, environment.rows.tokenizer) for rows in ended], paused
+def restored_groups(progress: Progress) -> list[Group]:
+    backlog = progress.backlog
+    started = [progress.step - age for age in backlog.ages]
+    return list(map(Group, backlog.draws, backlog.rows, backlog.sizes, started))
 
 
 def read_snapshot(
@@ -79,7 +69,8 @@ def read_snapshot(
     if not progress.backlog.draws:
         return Snapshot(progress, [], budget)
     backlog, unchanged = _backlog_today(progress, config, prompts)
-    episodes = _usable(read_buffer(checkpoint), unchanged, config)
+    stored = _usable(read_buffer(checkpoint), unchanged, config)
+    episodes = [with_texts(rows, prompts.tokenizer) for rows in stored]
     return Snapshot(replace(progress, backlog=backlog), episodes, budget)
 
 

@@ -10,12 +10,12 @@
 Synchronous training is the mode with room for one batch and a staleness of 0.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from config.schema import Mode
-from rollout.batch import SAMPLE_BITS, Batch
+from rollout.batch import SAMPLE_BITS, Batch, Finish
 from trainer.curriculum.base import Demand, Group, State
 from trainer.episodes.reward_calls import Calls
 from trainer.storage.checkpoint import Progress
@@ -48,15 +48,11 @@ class Buffer:
         return self.versions[-steps:]
 
     def demand(self) -> Demand:
-        mode = self.mode
         held = len(self.groups) + self._in_training
         steps_to_come = self._total_steps - self.step + 1
-        capacity = min(mode.groups_in_flight, steps_to_come * mode.batch_size)
-        room = min(max(0, capacity - held), mode.most_drawn_at_once)
-        return Demand(self.groups.values(), room, lacking=max(0, mode.batch_size - held))
-
-    def add(self, groups: list[Group]) -> None:
-        self.groups |= {group.id: group for group in groups}
+        capacity = min(self.mode.groups_in_flight, steps_to_come * self.mode.batch_size)
+        room = min(max(0, capacity - held), self.mode.most_drawn_at_once)
+        return Demand(self.groups.values(), room, lacking=max(0, self.mode.batch_size - held))
 
     def remove(self, groups: list[Group]) -> list[Group]:
         for group in groups:
@@ -64,14 +60,20 @@ class Buffer:
             group.ended.clear()  # Its scored episodes are a copy of these.
         return groups
 
-    def keep_ended(self, episodes: Batch, calls: Calls) -> None:
-        """Keep episodes that have ended, with the reward calls that have begun for them."""
-        for group, episode_id, row in self._rows(episodes):
-            group.end_episode(episode_id, row, calls.get(episode_id))
-
-    def keep_paused(self, episodes: Batch) -> None:
-        for group, episode_id, row in self._rows(episodes):
-            group.paused[episode_id] = row
+    def keep(self, episodes: Batch, calls: Calls) -> None:
+        """Keep episodes that have ended or are paused, with the reward calls that have begun."""
+        rows = episodes.cut(range(len(episodes) + 1))
+        for key, row in zip(episodes.ids.tolist(), rows, strict=True):
+            group = self.groups[key >> SAMPLE_BITS]
+            if row.finish[0] == Finish.PAUSED:
+                group.paused[key] = row
+                continue
+            group.paused.pop(key, None)
+            group.ended[key] = row
+            if key in calls:
+                group.calls[key] = calls[key]
+            if len(group.ended) == group.size:
+                group.state = State.ENDED
 
     def keep_scored(
         self, groups: list[Group], episodes: Batch, reconcile: Callable[[Batch], Batch]
@@ -81,11 +83,6 @@ class Buffer:
         for group, new in zip(groups, episodes.cut(bounds), strict=True):
             group.scored = reconcile(Batch.concat([group.scored, new])) if group.scored else new
             group.state = State.SCORED
-
-    def with_answered_calls(self) -> list[Group]:
-        """Return the groups whose first reward calls are over, and that nobody scores yet."""
-        ended = (group for group in self.groups.values() if group.state is State.ENDED)
-        return [group for group in ended if not group.awaits_rewards()]
 
     def awaited(self) -> int:
         """Return how many more groups must finish, at least, before a batch can be formed."""
@@ -98,7 +95,7 @@ class Buffer:
             return min(running, size - len(finished))
         return 0 if self._leaves_time_for_the_rest(finished[:size]) else 1
 
-    def unscored(self, beyond_batch: bool = False) -> list[Group]:
+    def unscored(self, beyond_batch: bool) -> list[Group]:
         """Return the groups that must be scored before a batch can be formed.
 
         If there are any, `beyond_batch` adds those that later steps will need.
@@ -118,11 +115,6 @@ class Buffer:
         self._in_training = self.mode.batch_size
         of_this_step = [group for group in self.groups.values() if group.started == self.step]
         return batch, self.remove(of_this_step if self.mode.in_rounds else [])
-
-    def _rows(self, episodes: Batch) -> Iterator[tuple[Group, int, Batch]]:
-        rows = episodes.cut(range(len(episodes) + 1))
-        for episode_id, row in zip(episodes.ids.tolist(), rows, strict=True):
-            yield self.groups[episode_id >> SAMPLE_BITS], episode_id, row
 
     def _finished(self) -> list[Group]:
         return [group for group in self.groups.values() if group.state is not State.RUNNING]

@@ -12,11 +12,11 @@ The two threads take turns with the buffer and the curriculum, so there is no lo
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from config.schema import Mode
-from rollout.batch import Batch
+from rollout.batch import Batch, Finish
 from trainer.cluster.generator import Generator
 from trainer.console.bars import bar
 from trainer.curriculum.base import NO_EPISODES, Curriculum, Group, State
@@ -48,9 +48,10 @@ class Scheduler(Source):
         self._buffer = Buffer(self.mode, self.length.total_steps, start)
         self.generator.open(self.environment.sampling, self.environment.stream)
         self.environment.failures.resume(start.metrics)
-        groups, ended, paused = restored_groups(self.snapshot, self.environment)
-        self._buffer.add(groups)
-        self._receive(ended, paused)
+        groups = restored_groups(start)
+        self._add(groups)
+        prompts = {group.id: group.prompt for group in groups}
+        self._receive([rows.with_columns(prompts=prompts) for rows in self.snapshot.episodes])
         self._start(groups)
 
     def next(self, meter: Meter) -> Batch:
@@ -89,14 +90,16 @@ class Scheduler(Source):
                 with meter.time("update_weights"):
                     self.generator.load()
                 is_loaded = True
-            if awaited or (is_loaded and self._can_generate_until_rewards_come()):
+            # A reward model does best with all that there is, and puts the engine to sleep.
+            has_model = bool(self.environment.rewards.model)
+            unscored = [] if awaited else self._buffer.unscored(beyond_batch=has_model)
+            can_go_on = self.mode.generates_while_scoring and self.generator.is_running
+            if awaited or (is_loaded and can_go_on and any(map(Group.awaits_rewards, unscored))):
                 with meter.time("gen"):
                     self._poll(awaited or math.inf)
                 show(max(0, 1 - awaited / self.mode.batch_size))
-            elif self._buffer.unscored():
-                self._pause(meter)
-                # A reward model does best with all that there is, and puts the engine to sleep.
-                has_model = bool(self.environment.rewards.model)
+            elif unscored:
+                self._pause(meter)  # This may end further groups.
                 with meter.time("reward"):
                     self._score(self._buffer.unscored(beyond_batch=has_model), may_wait=True)
                 is_loaded = is_loaded and not has_model
@@ -109,46 +112,41 @@ class Scheduler(Source):
         self._poll()
 
     def _admit(self, meter: Meter) -> None:
-        step = self._buffer.step
         if count := self.curriculum.wanted(self._buffer.demand()):
             with meter.time("prompts"):
-                draws = self.curriculum.draw(count, step)
-                prompts = self.environment.prompts({draw.group_id: draw.row for draw in draws})
-                pairs = zip(prompts, draws, strict=True)
-                groups = [Group(prompt, draw.size, step, draw.note) for prompt, draw in pairs]
-                self._buffer.add(groups)
+                groups = self.curriculum.draw(count, self._buffer.step)
+                self._add(groups)
                 self._start(groups)
 
-    def _start(self, groups: list[Group]) -> None:
+    def _add(self, groups: list[Group]) -> None:
+        prompts = self.environment.prompts({group.id: group.row for group in groups})
+        for group, prompt in zip(groups, prompts, strict=True):
+            group.prompt = prompt
+            self._buffer.groups[group.id] = group
+
+    def _start(self, groups: Iterable[Group]) -> None:
         """Submit the episodes that these groups lack."""
         episodes = []
         for group in groups:
             episodes += group.unfinished(self.environment.episodes(group.prompt, group.size))
-        if episodes:
-            self.generator.submit(episodes)
+        self.generator.submit(episodes)
 
     def _poll(self, awaited: float = math.inf) -> None:
-        self._receive(self.generator.poll(awaited), paused=[])
+        self._receive(self.generator.poll(awaited))
         if self.mode.judges_on_arrival:
-            for group in self._buffer.with_answered_calls():
-                self._score([group], may_wait=False)
+            for group in list(self._buffer.groups.values()):
+                if group.state is State.ENDED and not group.awaits_rewards():
+                    self._score([group], may_wait=False)
 
     def _pause(self, meter: Meter) -> None:
         with meter.time("gen"):
             ended, paused = self.generator.pause()
-        self._receive(ended, paused)
+        self._receive([*ended, *paused])
 
-    def _receive(self, ended: list[Batch], paused: list[Batch]) -> None:
-        for batch in ended:
-            self._buffer.keep_ended(batch, self.environment.begin_scoring(batch))
-        for batch in paused:
-            self._buffer.keep_paused(batch)
-
-    def _can_generate_until_rewards_come(self) -> bool:
-        if not (self.mode.generates_while_scoring and self.generator.is_running):
-            return False
-        groups = self._buffer.unscored(beyond_batch=bool(self.environment.rewards.model))
-        return any(group.awaits_rewards() for group in groups)
+    def _receive(self, batches: list[Batch]) -> None:
+        for batch in batches:
+            ended = batch.where(batch.finish != Finish.PAUSED)
+            self._buffer.keep(batch, self.environment.begin_scoring(ended))
 
     def _score(self, groups: list[Group], may_wait: bool) -> None:
         """Score groups and have them judged. Unless it `may_wait`, leave what would take time."""
@@ -173,7 +171,7 @@ class Scheduler(Source):
         for group, size in verdict.grown.items():
             group.size = size
             group.state = State.RUNNING
-        self._start(list(verdict.grown))
+        self._start(verdict.grown)
         self._release(self._buffer.remove(verdict.dropped))
 
     def _take(self, meter: Meter) -> Batch:
