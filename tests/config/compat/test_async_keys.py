@@ -62,11 +62,9 @@ def test_fully_async():
     ]
     line += ["async_training={require_batches:4,staleness_threshold:0.1,partial_rollout:true}"]
     config = job(*FULLY_ASYNC, *line)
-    assert (
-        config.data.train_batch_size,
-        config.trainer.total_training_steps,
-        config.rollout.devices,
-    ) == (512, 100, 8)
+    assert config.data.train_batch_size == 512
+    assert config.trainer.total_training_steps == 100
+    assert config.rollout.devices == 8
     assert (config.mode.groups_in_flight, config.correction.bypass_mode) == (1024, True)
     assert (
         job(*FULLY_ASYNC, *line, "async_training.staleness_threshold=2").mode.groups_in_flight
@@ -119,10 +117,8 @@ def test_a_setting_of_another_mode_is_said_to_have_no_effect():
             job(f"{MODE}=colocate_async", f"{SYNC_STEP}=4", f"{ROLLOUT}.partial.enable=true")
         )
     )
-    assert [note.partition(" without ")[2] for note in notes] == [
-        f"{MODE}=separate_async.",
-        f"{MODE}=sync.",
-    ]
+    found = [note.partition(" without ")[2] for note in notes]
+    assert found == [f"{MODE}=separate_async.", f"{MODE}=sync."]
 
 
 @pytest.mark.parametrize(

@@ -232,11 +232,15 @@ def test_limits(folder, option, tokens, replies, calls, finish):
 
 def test_a_users_loop_rewrites_its_context_and_returns_a_reward(folder, tmp_path):
     (tmp_path / "agent.py").write_text(
-        "import numpy\nasync def run(row, conversation):\n    notes = await "
-        "conversation.generate()\n    conversation.restart([{'role': 'user', 'content': "
-        "row['messages'][0]['content'] + notes.text}])\n    await conversation.generate()\n    "
-        "conversation.add('user', 'Sure?')\n    return {'score': numpy.float32(len((await "
-        "conversation.generate()).text))}\n"
+        "import numpy\n"
+        "async def run(row, conversation):\n"
+        "    notes = await conversation.generate()\n"
+        "    content = row['messages'][0]['content'] + notes.text\n"
+        "    conversation.restart([{'role': 'user', 'content': content}])\n"
+        "    await conversation.generate()\n"
+        "    conversation.add('user', 'Sure?')\n"
+        "    last = await conversation.generate()\n"
+        "    return {'score': numpy.float32(len(last.text))}\n"
     )
     batch, tokenizer, requests = run_agents(
         folder, [["n", "7", "Yes"]], f"agent.path={tmp_path}/agent.py"

@@ -65,8 +65,7 @@ def assert_all_end(pids):
 
 
 def lingering_requests(service, pids):
-    """Start an episode of `LINGERING`, and return its rollout once the agent has asked for a
-    reply."""
+    """Start an episode of `LINGERING`, and return its rollout once the agent asks for a reply."""
     requests = service.open(SAMPLING, "test")
     requests.start([episode_of(pids=str(pids))])
     assert requests.take_changes(wait_s=60).added

@@ -1,5 +1,4 @@
-"""What the model is told of its calls: the limits, the secrets, and the failures that are not its
-own."""
+"""What the model is told of its calls: limits, secrets, and failures that are not its own."""
 
 import json
 import re
@@ -166,12 +165,17 @@ def test_tools_have_only_the_secrets_that_are_named_and_the_model_sees_none(
     session = "eyJ" + "a" * 30
     (tmp_path / "dotenv").write_text(f"judge-s3cret {session} https://a.b/?key=1")
     (tmp_path / "own.py").write_text(
-        "from verl.tools.base_tool import BaseTool\nclass Configured(BaseTool):\n    async def "
-        "execute(self, *_, **__): return self.config['url'] + self.config['key'][::-1], 0, {}\n"
+        "from verl.tools.base_tool import BaseTool\n"
+        "class Configured(BaseTool):\n"
+        "    async def execute(self, *_, **__):\n"
+        "        return self.config['url'] + self.config['key'][::-1], 0, {}\n"
     )
     (tmp_path / "tools.yaml").write_text(
-        "host: example\ntools:\n- class_name: own.Configured\n  tool_schema: {function: {name: "
-        "configured}}\n  config: {url: '${host}/', key: '${oc.env:MY_YAML_KEY}'}\n"
+        "host: example\n"
+        "tools:\n"
+        "- class_name: own.Configured\n"
+        "  tool_schema: {function: {name: configured}}\n"
+        "  config: {url: '${host}/', key: '${oc.env:MY_YAML_KEY}'}\n"
     )
     calls = (
         call("variables")

@@ -70,11 +70,9 @@ def test_full_batches_with_signal_for_fewer_responses_than_dynamic_sampling(run,
         run(mixed(rows), 40, values) for values in (BUDGET, DYNAMIC)
     )
     for batch, _ in steps:
-        assert (
-            len(batch) == 64
-            and (Groups(batch).size == 8).all()
-            and Groups(batch).differ(batch.scores).all()
-        )
+        assert len(batch) == 64
+        assert (Groups(batch).size == 8).all()
+        assert Groups(batch).differ(batch.scores).all()
     assert responses.total() < most * dynamic.total()
     assert sum(meter["rollout_budget/generated_tokens"] for _, meter in steps) == responses.total()
     reported = np.mean([meter["critic/score/mean"] for _, meter in steps])
@@ -120,20 +118,17 @@ def test_every_mode_trains_whole_groups_once_and_in_time(pairs, mode, speeds, re
     assert all(rows[prompt.row].ground_truth for prompt in trained) and not steps[-1][1]["buffered"]
     for version, (batch, _) in enumerate(steps):
         assert_whole(batch, rows)
-        assert (
-            Groups(batch).size == 6
-        ).all() and version - batch.weight_versions.min() <= config.mode.max_staleness
+        assert (Groups(batch).size == 6).all()
+        assert version - batch.weight_versions.min() <= config.mode.max_staleness
 
 
 def test_old_results_count_less_and_a_row_takes_ten_bytes():
     memory = PromptMemory(np.zeros(1, ROW), half_life=10)
     memory.record(0, 1, np.zeros(8))
     memory.record(0, 11, np.zeros(2))
-    assert (memory.recall(0, 11), memory.recall(0, 21).alike, ROW.itemsize) == (
-        (0, 6, False),
-        3,
-        10,
-    )
+    assert memory.recall(0, 11) == (0, 6, False)
+    assert memory.recall(0, 21).alike == 3
+    assert ROW.itemsize == 10
     memory.record(0, 21, np.ones(2))
     assert memory.recall(0, 21) == (1, 2, False)
 
@@ -162,7 +157,8 @@ def test_a_run_resumes_exactly_and_reports_what_it_saved(tmp_path, tiny_model, m
         assert series(resumed, name)[-3:] == pytest.approx(series(metrics, name)[-3:], rel=1e-5)
     assert sum(series(metrics, "rollout_budget/skipped_prompts")) > 0
     listed = json.loads((tmp_path / "run/never_solved.json").read_text())["rows"]
-    assert listed and all(
+    assert listed
+    assert all(
         entry["row"] % 4 and entry["prompt"].startswith(f"Say {entry['row']}") for entry in listed
     )
     report.main([str(tmp_path / "run")])

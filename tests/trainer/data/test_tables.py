@@ -281,10 +281,8 @@ def test_the_usual_layouts_of_sft_train_as_their_messages_do(load, tmp_path, row
     (tmp_path / "a.jsonl").write_text(f"{json.dumps(row)}\n{json.dumps({'messages': messages})}")
     rows, _ = load("--entry=sft", f"data.train_files={tmp_path}/a.jsonl")
     found, expected = rows.batch([0]), rows.batch([1])
-    assert (found.token_ids.tolist(), found.mask.tolist()) == (
-        expected.token_ids.tolist(),
-        expected.mask.tolist(),
-    )
+    assert found.token_ids.tolist() == expected.token_ids.tolist()
+    assert found.mask.tolist() == expected.mask.tolist()
     assert found.prompts[0].token_ids.tolist() == expected.prompts[0].token_ids.tolist()
 
 
@@ -329,8 +327,5 @@ def test_stray_quotes_are_noticed_and_can_be_read_as_text(load, tmp_path, messag
     (tmp_path / "a.tsv").write_text('prompt\tanswer\n"Open\t1\nNext\t2\nIt is 5"\t3\n')
     line = [f"data.train_files={tmp_path}/a.tsv", "data.answer_key=answer"]
     assert len(load(*line)[0]) == 1 and "data.csv.quoted=false" in messages.text
-    assert [row[0] for row in contents(load(*line, "data.csv.quoted=false")[0])] == [
-        '"Open',
-        "Next",
-        'It is 5"',
-    ]
+    found = [row[0] for row in contents(load(*line, "data.csv.quoted=false")[0])]
+    assert found == ['"Open', "Next", 'It is 5"']

@@ -136,9 +136,9 @@ def test_slow_links_get_larger_micro_batches_and_fast_ones_change_nothing(launch
     unmeasured, fast, slow = (
         plan_of(launch_of("7B"), 8, 80, speed) for speed in (None, NVLINK, PCIE)
     )
-    assert (
-        fast == unmeasured and not fast[0].value(CHECKPOINTING) and fast[0].value(BUDGET) <= 16384
-    )
+    assert fast == unmeasured
+    assert not fast[0].value(CHECKPOINTING)
+    assert fast[0].value(BUDGET) <= 16384
     assert slow[0].value(CHECKPOINTING) and slow[0].value(BUDGET) > 16384 and slow[1:] == (True, [])
 
 
@@ -171,9 +171,8 @@ def test_a_launch_plans_for_its_slowest_link(launch_of, messages):
     )
     plan = LaunchPlan(config, roles_of, Workload(), group)
     plan.revise()
-    assert (
-        plan.config.value(BUDGET) > 16384 and "gathered at 15 GB/s among 8 devices" in messages.text
-    )
+    assert plan.config.value(BUDGET) > 16384
+    assert "gathered at 15 GB/s among 8 devices" in messages.text
 
 
 def test_a_small_kv_cache_is_reported_with_the_tensor_parallel_size_that_helps(launch_of):
@@ -243,9 +242,8 @@ def test_the_advice_for_one_gpu_of_24_gb_works(launch_of, model, fix):
     _, fits, [remark] = plan_of(launch, 1, 23.6)
     assert not fits and fix in remark
     plan, fits, remarks = plan_of([*launch, fix], 1, 23.6)
-    assert plan.value(CHECKPOINTING) and (
-        fits or "leaves less than a tenth of the GPU free" in remarks[0]
-    )
+    assert plan.value(CHECKPOINTING)
+    assert fits or "leaves less than a tenth of the GPU free" in remarks[0]
     assert model == "1.5B" or (
         plan.actor.fsdp_config.param_offload and plan.value(GPU_MEMORY_UTILIZATION) > 0.7
     )
@@ -336,14 +334,11 @@ def test_separate_engines_get_their_devices_whole_and_cost_the_trainer_no_offloa
     separate = [*line, "trainer.v1.trainer_mode=separate_async", f"{ROLLOUT}.n_gpus_per_node=2"]
     (planner, shared), (_, own) = planner_of(line, 4, 80), planner_of(separate, 4, 80)
     shared, own = planner.fastest(shared), planner.fastest(own)
-    assert (
-        shared.actor.fsdp_config.optimizer_offload and not own.actor.fsdp_config.optimizer_offload
-    )
+    assert shared.actor.fsdp_config.optimizer_offload
+    assert not own.actor.fsdp_config.optimizer_offload
     phases = planner.estimate(own).phases()
     assert "idle models" not in phases["generation"] and "engine weights" not in phases["sync"]
-    assert (
-        0.95 * 80 < total_bytes(phases["generation"]) / GIB < 80
-        and phases["sync"]["buckets"] >= GIB
-    )
+    assert 0.95 * 80 < total_bytes(phases["generation"]) / GIB < 80
+    assert phases["sync"]["buckets"] >= GIB
     doctor.main(["--gpu-memory=80", *separate])
     assert "4 device(s) that train and 2 that generate" in capsys.readouterr().out
