@@ -23,7 +23,7 @@ class _Group:
 
     kinds: dict[str, Any]
     rules: dict[str, dict[str, Any]]
-    """Each setting's bounds, and its default if it has one."""
+    """Each setting's bounds and its default, which may be `MISSING`."""
     file: Path | None = None
     """The plugin whose import declared them."""
     values: dict[str, Any] = field(default_factory=dict)
@@ -61,7 +61,7 @@ def register_settings(name: str) -> Callable[[type[Declared]], Declared]:
             declared if dataclasses.is_dataclass(declared) else dataclass(kw_only=True)(declared)
         )
         rules = {
-            own.name: own.metadata.get("rules") or _default_of(own)
+            own.name: own.metadata.get("rules") or {"default": _default_of(own)}
             for own in dataclasses.fields(kind)
         }
         GROUPS[name] = _Group(typing.get_type_hints(kind), rules)
@@ -70,10 +70,9 @@ def register_settings(name: str) -> Callable[[type[Declared]], Declared]:
     return register
 
 
-def _default_of(declared: dataclasses.Field[Any]) -> dict[str, Any]:
-    if declared.default_factory is not dataclasses.MISSING:
-        return {"default": declared.default_factory()}
-    return {} if declared.default is dataclasses.MISSING else {"default": declared.default}
+def _default_of(declared: dataclasses.Field[Any]) -> Any:
+    factory = declared.default_factory
+    return declared.default if factory is dataclasses.MISSING else factory()
 
 
 def claim_new_settings(file: Path) -> None:
@@ -118,7 +117,7 @@ def _value(key: str, kind: Any, rules: dict[str, Any], written: dict[str, Any]) 
     # As for Tandem's own settings, pydantic is imported late.
     from config.schema.validation import convert
 
-    value = written.get(key.rpartition(".")[2], rules.get("default", dataclasses.MISSING))
+    value = written.get(key.rpartition(".")[2], rules["default"])
     if value is dataclasses.MISSING:
         raise UserError(f"{key} has no default. Set it.")
     try:

@@ -175,8 +175,6 @@ def _update_rules(config: Config) -> Iterator[Rule]:
 def _data_rules(config: Config) -> list[Rule]:
     """Return the rules for prompts and their rewards."""
     data = config.data
-    is_filtered = bool(config.algorithm.filter_key)
-    has_function = bool(config.reward.custom_reward_function.path)
     has_nothing_to_cut = data.truncation != "error" and data.filter_overlong_prompts
     may_apply_template = data.apply_chat_template is not False
     return [
@@ -184,14 +182,14 @@ def _data_rules(config: Config) -> list[Rule]:
         ("data.gen_batch_size", "algorithm.rollout_budget.enable=false"),
         (
             "{data.gen_batch_size,algorithm.filter_groups.m*}",
-            is_filtered,
+            bool(config.algorithm.filter_key),
             "algorithm.filter_groups.enable=true",
         ),
         ("reward.reward_kwargs.*", "reward.reward_manager.name=dapo"),
         (f"{{{OVERLONG}.{{len,penalty_factor,log}},*.max_resp_len}}", f"{OVERLONG}.enable=true"),
         (
             "reward.custom_reward_function.{name,reward_kwargs*}",
-            has_function,
+            bool(config.reward.custom_reward_function.path),
             "custom_reward_function.path",
         ),
         ("data.sampler.class_name", "data.sampler.class_path"),
@@ -204,7 +202,6 @@ def _data_rules(config: Config) -> list[Rule]:
 def _run_rules(config: Config) -> list[Rule]:
     trainer = config.trainer
     validates = bool(config.data.val_files or config.data.val_fraction)
-    is_sampled = config.rollout.val_kwargs.temperature > 0
     is_profiled = bool(config.global_profiler.steps)
     # A replay reuses its run's overrides.
     saves = trainer.keeps_checkpoints or bool(trainer.replay_episodes)
@@ -213,7 +210,7 @@ def _run_rules(config: Config) -> list[Rule]:
         (ONLY_VALIDATION, validates, "data.val_files or data.val_fraction"),
         (
             f"{ROLLOUT}.val_kwargs.{{top_p,top_k}}",
-            is_sampled,
+            config.rollout.val_kwargs.temperature > 0,
             f"{ROLLOUT}.val_kwargs.temperature above 0",
         ),
         (f"{{global_profiler,{ACTOR}.profiler}}.*", is_profiled, "trainer.profile_steps"),

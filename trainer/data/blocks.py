@@ -1,7 +1,7 @@
 """Hold consecutive rows of a Parquet or Arrow file as columns, and convert them for Python."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -70,18 +70,15 @@ class Block:
 
 def in_blocks(origin: Origin, batches: Iterable[pa.RecordBatch]) -> Iterator[Block]:
     """Join all batches of a file into blocks."""
-    block, size = Block(origin, 0, []), 0
-    try:
-        for batch in batches:
-            block.batches.append(batch)
-            if (size := size + batch.nbytes) >= BLOCK_BYTES:
-                yield block
-                rows = sum(map(len, block.batches))
-                block, size = replace(block, rows_before=block.rows_before + rows, batches=[]), 0
-    except Exception:
-        if block.batches:
-            yield block  # Bad rows that stand before the damage are reported with it.
-        raise
+    block = Block(origin, 0, [])
+    size = 0
+    for batch in batches:
+        block.batches.append(batch)
+        size += batch.nbytes
+        if size >= BLOCK_BYTES:
+            yield block
+            block = Block(origin, block.rows_before + sum(map(len, block.batches)), [])
+            size = 0
     if block.batches:
         yield block
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
+from typing import IO
 from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trainer.console.bars import Bar
 from trainer.data.blocks import BATCH_ROWS, Block, Origin, in_blocks
 from trainer.data.column_types import column_types
 from trainer.data.rows import too_large
@@ -21,28 +21,22 @@ BUFFER_BYTES = 2**20
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-def parquet_blocks(file: Path, max_row_bytes: int, show: Bar) -> Iterator[Block]:
-    """Yield the rows in blocks, and report the fraction read to `show`."""
-    with pq.ParquetFile(file, buffer_size=BUFFER_BYTES, pre_buffer=False) as parquet:
-        origin = Origin(file, _partition_columns(file), column_types(parquet.schema_arrow))
-        for block in in_blocks(origin, _batches(parquet, file, max_row_bytes)):
-            show(block.rows_before / parquet.metadata.num_rows)
-            yield block
+def parquet_blocks(file: Path, raw: IO[bytes], max_row_bytes: int) -> Iterator[Block]:
+    parquet = pq.ParquetFile(raw, buffer_size=BUFFER_BYTES, pre_buffer=False)
+    origin = Origin(file, _partition_columns(file), column_types(parquet.schema_arrow))
+    return in_blocks(origin, _batches(parquet, file, max_row_bytes))
 
 
-def arrow_blocks(file: Path, is_file: bool, show: Bar) -> Iterator[Block]:
-    """Yield the rows of a file in either of Arrow's formats."""
-    with pa.OSFile(str(file)) as raw:
-        reader = pa.ipc.open_file(raw) if is_file else pa.ipc.open_stream(raw)
-        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-        slices = (
-            batch.slice(start, BATCH_ROWS)
-            for batch in batches
-            for start in range(0, len(batch), BATCH_ROWS)
-        )
-        for block in in_blocks(Origin(file, {}, column_types(reader.schema)), slices):
-            show(raw.tell() / raw.size())
-            yield block
+def arrow_blocks(file: Path, raw: IO[bytes], is_file: bool) -> Iterator[Block]:
+    """Return the rows of a file in either of Arrow's formats."""
+    reader = pa.ipc.open_file(raw) if is_file else pa.ipc.open_stream(raw)
+    batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+    slices = (
+        batch.slice(start, BATCH_ROWS)
+        for batch in batches
+        for start in range(0, len(batch), BATCH_ROWS)
+    )
+    return in_blocks(Origin(file, {}, column_types(reader.schema)), slices)
 
 
 def _batches(parquet: pq.ParquetFile, file: Path, max_row_bytes: int) -> Iterator[pa.RecordBatch]:

@@ -216,10 +216,9 @@ def without_thinking(prompt: str) -> str:
 
 def _content_parts(content: str) -> list[dict[str, str]]:
     """Split text at its image placeholders into the parts that multimodal templates expect."""
-    pieces = filter(None, re.split(f"({PLACEHOLDER})", content))
     parts = [
         {"type": "image"} if piece == PLACEHOLDER else {"type": "text", "text": piece}
-        for piece in pieces
+        for piece in filter(None, re.split(f"({PLACEHOLDER})", content))
     ]
     return parts or [{"type": "text", "text": ""}]
 

@@ -54,22 +54,11 @@ def read_parts(file: Path, config: DataConfig, show: Bar) -> Iterator[LocatedRow
     """Yield a file's rows, in blocks if it stores columns, and `show` the fraction read."""
     try:
         with file.open("rb") as raw:
-            # pyarrow and datasets go by the suffix, which is often wrong or absent, as for a pipe.
-            magic = raw.peek(32)
-            for start, problem in OTHER_FORMATS.items():
-                if magic.startswith(start):
-                    raise UserError(f"{file} {problem}")
-            if magic.startswith(PARQUET):
-                yield from parquet_blocks(file, config.max_row_bytes, show)
-            elif magic.startswith((ARROW_FILE, ARROW_STREAM)):
-                yield from arrow_blocks(file, magic.startswith(ARROW_FILE), show)
-            else:
-                size = file.stat().st_size  # A pipe has size 0.
-                stream = gzip.GzipFile(fileobj=raw) if magic.startswith(GZIP) else raw
-                for number, row in enumerate(_text_rows(file, stream, config)):
-                    if size and number % BATCH_ROWS == 0:
-                        show(raw.tell() / size)
-                    yield row
+            size = file.stat().st_size  # A pipe has size 0.
+            for number, part in enumerate(_parts(file, raw, config)):
+                if size and (number % BATCH_ROWS == 0 or isinstance(part, Block)):
+                    show(raw.tell() / size)
+                yield part
     except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
         cause = first_line(error).rstrip(".")
         raise UserError(
@@ -77,11 +66,20 @@ def read_parts(file: Path, config: DataConfig, show: Bar) -> Iterator[LocatedRow
         ) from None
 
 
-def _text_rows(file: Path, stream: Any, config: DataConfig) -> Iterable[LocatedRow]:
-    """Return the rows of a table, if the file is named as one and holds no JSON, or of JSON."""
-    start = stream.peek(CHUNK)
-    encoding = json.detect_encoding(start)
-    if default_delimiter(file) and not JSON_ROWS.match(start.decode(encoding, "ignore")):
+def _parts(file: Path, raw: Any, config: DataConfig) -> Iterable[LocatedRow | Block]:
+    # pyarrow and datasets go by the suffix, which is often wrong or absent, as for a pipe.
+    magic = raw.peek(32)
+    for start, problem in OTHER_FORMATS.items():
+        if magic.startswith(start):
+            raise UserError(f"{file} {problem}")
+    if magic.startswith(PARQUET):
+        return parquet_blocks(file, raw, config.max_row_bytes)
+    if magic.startswith((ARROW_FILE, ARROW_STREAM)):
+        return arrow_blocks(file, raw, magic.startswith(ARROW_FILE))
+    stream: Any = gzip.GzipFile(fileobj=raw) if magic.startswith(GZIP) else raw
+    head = stream.peek(CHUNK)
+    encoding = json.detect_encoding(head)
+    if default_delimiter(file) and not JSON_ROWS.match(head.decode(encoding, "ignore")):
         return Table(file, stream, config)
     # Invalid text becomes surrogates, so that the error can later name its row and column.
     errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"

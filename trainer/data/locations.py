@@ -30,9 +30,10 @@ def find_files(pattern: str, key: str) -> list[Path]:
         fix = f"Download it elsewhere, and name its files in {key}."
         data_set = HubDataset(name["repository"], name["revision"], fix)
         return data_set.files(name["subset"], name["split"])
-    lacks_split = HUB_NAME.fullmatch(f"{pattern}@a") and not path.suffix
-    hint = f" For a data set on the hub, name its split: {pattern}@train." if lacks_split else ""
-    raise UserError(f"{key}: there is no file {path.absolute()}. Check the path.{hint}")
+    raise UserError(
+        f"{key}: there is no file {path.absolute()}. Check the path. A data set on the hub is "
+        "written as owner/name@split."
+    )
 
 
 def _files_in(folder: Path, split: str | None, key: str) -> list[Path]:

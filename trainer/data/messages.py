@@ -37,10 +37,7 @@ def read_messages(prompt: Any, column: str, template: str | None = None) -> Mess
             parse_stored(prompt, column) if is_stored else [{"role": "user", "content": prompt}]
         )
     if not isinstance(prompt, list) or not prompt:
-        problem = f"it must be text or a list of messages, not {prompt!r:.60}."
-        if isinstance(prompt, dict):
-            problem += ' If pandas wrote the file by column, use orient="records".'
-        raise BadRowError(column, problem)
+        raise BadRowError(column, f"it must be text or a list of messages, not {prompt!r:.60}.")
     messages = [_message(message, column) for message in prompt]
     if not any(message["content"].strip() for message in messages):
         raise BadRowError(column, "it is empty. Fill it in, or remove the row.")
@@ -95,10 +92,9 @@ def _message(message: Any, column: str) -> dict[str, Any]:
         content = ""
     if not isinstance(content, str):
         raise BadRowError(column, f"a message's content must be text, not {content!r:.60}.")
-    role = ROLES.get(message["role"].strip().lower(), message["role"])
     # Parquet gives every message the fields of all others, as nulls.
     fields = message | {
-        "role": role,
+        "role": ROLES.get(message["role"].strip().lower(), message["role"]),
         "content": content,
         "tool_calls": calls or None,
         "function_call": None,

@@ -6,7 +6,6 @@ import os
 import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -17,14 +16,6 @@ from trainer.data.rows import LocatedRow
 
 # To read one row is to read its whole record. Smaller records would take longer to write.
 RECORD_BYTES = 2**16
-
-
-@dataclass(eq=False)
-class _Layout:
-    """What the records of one block have in common."""
-
-    origin: Origin
-    schema: pa.Schema
 
 
 class RowFile:
@@ -38,7 +29,7 @@ class RowFile:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115  (It has no name, so garbage collection deletes it.)
         self._offsets, self._rows_before = array("q", [0]), array("q", [0])
-        self._layouts: dict[int, _Layout] = {}
+        self._layouts: dict[int, tuple[Origin, pa.Schema]] = {}
         """What is needed to read each record that holds columns."""
 
     def add_pickle(self, stored: bytes) -> int:
@@ -49,7 +40,7 @@ class RowFile:
     def add_columns(self, origin: Origin, columns: pa.RecordBatch, numbers: Array) -> Array:
         """Add the rows that have these numbers in their file, and return their indices."""
         batch = columns.append_column("number", pa.array(numbers))
-        first, layout = self._rows_before[-1], _Layout(origin, batch.schema)
+        first, layout = self._rows_before[-1], (origin, batch.schema)
         record_rows = max(1, RECORD_BYTES * len(batch) // max(1, batch.nbytes))
         for start in range(0, len(batch), record_rows):
             record = batch.slice(start, record_rows)
@@ -70,12 +61,13 @@ class RowFile:
             if not layout:
                 yield from (self._read(record) for record, _ in run)
                 continue
+            origin, schema = layout
             rows = []
             for record, within in itertools.groupby(run, lambda place: place[0]):
-                batch = pa.ipc.read_record_batch(pa.py_buffer(self._read(record)), layout.schema)
+                batch = pa.ipc.read_record_batch(pa.py_buffer(self._read(record)), schema)
                 rows += [batch.slice(index - self._rows_before[record], 1) for _, index in within]
             *columns, numbers = map(python_values, pa.concat_batches(rows).columns)
-            yield from layout.origin.rows(layout.schema.names[:-1], columns, numbers)
+            yield from origin.rows(schema.names[:-1], columns, numbers)
 
     def _read(self, record: int) -> bytes:
         start, end = self._offsets[record], self._offsets[record + 1]

@@ -91,10 +91,9 @@ class ExampleStore:
 
     def take(self, rows: Iterable[int]) -> list[Example]:
         """Return these rows. In ascending order, that is faster than drawing one at a time."""
-        stored = self._file.take(self._entries[row] for row in rows)
         return [
             Example(*pickle.loads(one)) if isinstance(one, bytes) else self._read(*one)
-            for one in stored
+            for one in self._file.take(self._entries[row] for row in rows)
         ]
 
     @property

@@ -39,12 +39,11 @@ class UnreadFields:
         """Return whether the field's value, or another, changes the text up to there or in all."""
         messages, message = example.messages, example.messages[index]
         without = {other: value for other, value in message.items() if other != name}
-        for later in ([], messages[index + 1 :]):
-            forms = (without, message, message | {name: "MARKER"})
-            texts = {self._text([*messages[:index], form, *later], example) for form in forms}
-            if len(texts) > 1:
-                return True
-        return False
+        forms = (without, message, message | {name: "MARKER"})
+        return any(
+            len({self._text([*messages[:index], form, *later], example) for form in forms}) > 1
+            for later in ([], messages[index + 1 :])
+        )
 
     def _text(self, messages: Messages, example: Example) -> str | None:
         try:

@@ -18,8 +18,18 @@ from trainer.storage.archives import READ_ERRORS, row_arrays, with_row_arrays, w
 from trainer.storage.checkpoint import Checkpoint
 
 BUFFER = "buffer.npz"
-COLUMNS = ("ids", "lengths", "finish", "token_ids", "mask", "sampler_log_probs", "weight_versions")
-AGENT_COLUMNS = ("restarts", "forks", "turn_rewards")
+COLUMNS = (
+    "ids",
+    "lengths",
+    "finish",
+    "token_ids",
+    "mask",
+    "sampler_log_probs",
+    "weight_versions",
+    "restarts",
+    "forks",
+    "turn_rewards",
+)
 
 
 def write_buffer(episodes: list[Batch], folder: Path) -> None:
@@ -55,13 +65,13 @@ def _arrays(batch: Batch) -> dict[str, Any]:
         ]
         batch = batch.take([row for row, text in enumerate(stored) if text])
         arrays["traces"] = np.array(f"[{','.join(filter(None, stored))}]".encode())
-    columns = {name: getattr(batch, name) for name in (*COLUMNS, *AGENT_COLUMNS)}
+    columns = {name: getattr(batch, name) for name in COLUMNS}
     arrays |= {name: column for name, column in columns.items() if column is not None}
     return arrays | row_arrays(batch)
 
 
 def _batch(archive: Any) -> Batch:
-    columns = {name: archive[name] for name in (*COLUMNS, *AGENT_COLUMNS) if name in archive}
+    columns = {name: archive[name] for name in COLUMNS if name in archive}
     if "traces" in archive:
         traces = list(map(_trace_of, json.loads(archive["traces"].item())))
         columns |= {"traces": objects(traces), "images": objects([()] * len(traces))}

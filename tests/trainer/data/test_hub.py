@@ -112,6 +112,14 @@ def test_what_cannot_be_chosen_is_named(snapshots):
             rows_of(f"team/sums{name}")
 
 
+def test_a_card_names_only_files_of_its_repository(snapshots, tmp_path):
+    (tmp_path / "private.jsonl").write_text(json.dumps({"file": "private"}))
+    for pattern in (f"{tmp_path}/*", f"a::file://{tmp_path}/*"):
+        write_repository(snapshots / MAIN, [{"config_name": "a", "data_files": pattern}], "a.jsonl")
+        with pytest.raises(UserError, match="no Parquet, Arrow, JSON or CSV file matches"):
+            rows_of("team/sums@train")
+
+
 def test_a_mirror_that_cannot_list_serves_the_files_that_the_card_names(tmp_path, monkeypatch):
     configs = [
         {"config_name": "default", "data_files": [{"split": "train", "path": "clean.jsonl"}]}

@@ -279,7 +279,7 @@ def test_rows_are_parsed_when_drawn_from_a_copy_and_keep_their_identities(
     )
 
 
-def test_bad_rows_are_reported_with_the_damage_that_follows_them(tmp_path, model):
+def test_damaged_and_oversized_rows_are_named(tmp_path, model):
     texts = pa.array([b"a", b"b", b" ", *[b"c"] * 300, b"\xff"]).view(pa.string())
     pq.write_table(
         pa.table({"prompt": texts, "answer": ["1"] * len(texts)}), file := tmp_path / "rows.parquet"
@@ -290,9 +290,7 @@ def test_bad_rows_are_reported_with_the_damage_that_follows_them(tmp_path, model
         load(model, file, "data.answer_key=answer")
     rows = [verl_row(text) for text in ("a", " ", np.random.default_rng(0).bytes(2**21).hex())]
     pq.write_table(pa.Table.from_pylist(rows), file, row_group_size=2)
-    with pytest.raises(
-        UserError, match=r"(?s)row 2, column prompt: it is empty.*rows 3 to 3, is larger"
-    ):
+    with pytest.raises(UserError, match=r"rows 3 to 3, is larger"):
         load(model, file, "data.max_row_bytes=100000")
 
 
