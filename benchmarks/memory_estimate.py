@@ -118,7 +118,9 @@ class _SentBytes(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def _random_traffic(shape: Shape, choices_by_rank: torch.Tensor, group: Any) -> parallel.Traffic:
+def _random_traffic(
+    shape: Shape, choices_by_rank: torch.Tensor, group: Any
+) -> tuple[list[int], list[int], int]:
     """Give an exchange the sizes of a random router, since fake tensors have none."""
     ranks, tokens = choices_by_rank.shape
     chosen = (
@@ -129,7 +131,7 @@ def _random_traffic(shape: Shape, choices_by_rank: torch.Tensor, group: Any) -> 
     sent = [
         int((chosen // (shape.experts // ranks) == rank).any(axis=1).sum()) for rank in range(ranks)
     ]
-    return parallel.Traffic(sent, sent, chosen.size)
+    return sent, sent, chosen.size
 
 
 def _without_weights(network: Any, folder: Path) -> Iterator[torch.nn.Module]:

@@ -18,6 +18,7 @@ from config.findings import Finding
 from config.load import load_jobs
 from config.output_filter import filtered_output
 from config.schema import ACTOR_ROLE, MODEL, Config
+from trainer.algorithms.registry import roles_of
 from trainer.checks.settings import setting_notes, setting_problems
 from trainer.cli import run
 from trainer.console.findings import print_findings, report_findings, run_check
@@ -64,8 +65,7 @@ def main(arguments: list[str]) -> None:
         for config in load_jobs(options, setting_problems):
             print(printable("\n".join(memory_report(config))))
     elif options.only or options.fetch or options.rehearse:
-        action = {"config": config_report, "data": data_report}.get(options.only)
-        action = action or (fetch if options.fetch else rehearse)
+        action = REPORTS[options.only or ("fetch" if options.fetch else "rehearse")]
         if options.only != "config":
             report_findings(use_writable_caches())
         jobs = load_jobs(options, (lambda _: ()) if options.fetch else setting_problems)
@@ -82,6 +82,7 @@ def main(arguments: list[str]) -> None:
 
 def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
     jobs = load_jobs(options, setting_problems)
+    # The caches must be writable before torch is imported.
     yield from (finding for finding in use_writable_caches() if finding.status != "pass")
     with filtered_output():
         yield from _job_findings(jobs)
@@ -118,7 +119,6 @@ def _job_findings(jobs: list[Config]) -> Iterator[Finding]:
 def fetch(config: Config) -> Iterator[str]:
     """Download the models and adapters, and yield where each is."""
     from rollout.models.files import adapter_folder
-    from trainer.algorithms.registry import roles_of
 
     if not config.model.path:
         raise UserError(f"{MODEL}.path is not set. Name the model to fetch.")
@@ -131,7 +131,6 @@ def fetch(config: Config) -> Iterator[str]:
 
 
 def memory_report(config: Config) -> Iterator[str]:
-    from trainer.algorithms.registry import roles_of
     from trainer.memory.advice import report
     from trainer.memory.estimate import Hardware
     from trainer.memory.plan import Planner
@@ -166,7 +165,6 @@ def config_report(config: Config) -> Iterator[str]:
 
 
 def data_report(config: Config) -> Iterator[str]:
-    from trainer.algorithms.registry import roles_of
     from trainer.checks.inputs import scorer_problems
     from trainer.data.splits import load_splits
 
@@ -185,6 +183,9 @@ def data_report(config: Config) -> Iterator[str]:
         yield f"{prompts.split}: {first}, as the model will see it ({tokens} tokens):"
         yield from (f"  | {line}" for line in text.split("\n"))
     raise_problems(scorer_problems(config.reward, *splits))
+
+
+REPORTS = {"config": config_report, "data": data_report, "fetch": fetch, "rehearse": rehearse}
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from transformers.core_model_loading import revert_weight_conversion
 
 from config.errors import UserError
 from config.log import log
@@ -36,7 +35,7 @@ from workers.checkpoint.shards import DESCRIPTION, DITHERED, MODEL, SHARDS, caus
 from workers.checkpoint.source import in_layout_of, write_description
 from workers.models.adapter import Adapter
 from workers.models.adapter_files import ADAPTER_FOLDER
-from workers.models.loading import file_weights, stored_blocks
+from workers.models.loading import file_weights, plain_tensors, stored_blocks
 from workers.runtime.rounding import round_without_bias
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -132,7 +131,9 @@ def _export_model(
             if base or any(MODEL + name not in stored for name in stored_tensors(meta_model)):
                 raise
             log.warning("warning: %s\n%s", error, WITHOUT_SOURCE)
-            blocks = (revert_weight_conversion(meta_model, dict(block)).items() for block in blocks)
+            blocks = (
+                plain_tensors(meta_model, dict(one), None, checkpoint_names=True) for one in blocks
+            )
         weights = itertools.chain.from_iterable(blocks)
     describe = functools.partial(write_description, model, tokenizer, dtype)
     write_model(in_layout_of(source, build(), weights) if source else weights, describe, out)

@@ -138,11 +138,14 @@ class DeviceWorker(Worker):
         if device.is_gpu:
             free, total = (size / GIB for size in torch.cuda.mem_get_info())
             if free < (1 - BUSY_FRACTION) * total:
-                text = (
-                    f"Rank {self.rank} has {free:.0f} of {total:.0f} GiB free: another job holds "
-                    "the rest. See nvidia-smi."
+                findings.append(
+                    Finding(
+                        "devices",
+                        "warn",
+                        f"Rank {self.rank} has {free:.0f} of {total:.0f} GiB free: another job "
+                        "holds the rest. See nvidia-smi.",
+                    )
                 )
-                findings.append(Finding("devices", "warn", text))
         return findings
 
     def close(self) -> None:

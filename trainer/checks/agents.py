@@ -29,8 +29,11 @@ def agent_findings(
         Launcher(agent, "", config.reward.startup_timeout_s).close()
         yield Finding("agents", "pass", "The agent can be started.")
     if rollout.has_agents and agent.images and not ImageProcessing.of(tokenizer, data):
-        text = f"{config.model.path} takes no images. Turn {ROLLOUT}.agent.images off."
-        yield Finding("agents", "fail", text)
+        yield Finding(
+            "agents",
+            "fail",
+            f"{config.model.path} takes no images. Turn {ROLLOUT}.agent.images off.",
+        )
     if not schemas:
         return
     names = [schema["function"]["name"] for schema in schemas]
@@ -43,15 +46,21 @@ def agent_findings(
         if "OUTPUT" not in tokenizer.backend.decode(tool_turn):
             raise ValueError("it leaves it out")
     except Exception as error:  # A template is a program, and may raise anything.
-        text = f"The chat template cannot write a tool's message: {first_line(error)}."
-        yield Finding("tools", "fail", f"{text} Set {MODEL}.custom_chat_template.")
+        yield Finding(
+            "tools",
+            "fail",
+            f"The chat template cannot write a tool's message: {first_line(error)}. Set "
+            f"{MODEL}.custom_chat_template.",
+        )
         return
     if data.system_prompt or all(name in prompt for name in names):
         yield Finding("tools", "pass", ", ".join(names))
     else:
-        fix = "Describe them in data.system_prompt, unless the model knows them already."
         yield Finding(
-            "tools", "warn", f"The chat template does not show the model its tools. {fix}"
+            "tools",
+            "warn",
+            "The chat template does not show the model its tools. Describe them in "
+            "data.system_prompt, unless the model knows them already.",
         )
     call = written_call(tokenizer, variables)
     may_assume = is_launch or bool(data.system_prompt)

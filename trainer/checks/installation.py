@@ -33,31 +33,34 @@ def package_findings() -> Iterator[Finding]:
             with suppress(metadata.PackageNotFoundError):
                 version = metadata.version(wanted.name)
                 if not wanted.specifier.contains(version, prereleases=True):
-                    text = (
+                    yield Finding(
+                        "packages",
+                        "warn",
                         f"{wanted.name} {version} is untested. Run `pip install "
-                        f"'{wanted.name}{wanted.specifier}'`."
+                        f"'{wanted.name}{wanted.specifier}'`.",
                     )
-                    yield Finding("packages", "warn", text)
 
 
 def installation_findings() -> Iterator[Finding]:
     """Yield the findings on this machine: its packages, GPUs, compiler, caches and variables."""
-    machine = (
+    yield Finding(
+        "machine",
+        "pass",
         f"{platform.platform()}, {usable_cores()} core(s) and {usable_memory() / 2**30:.0f} GiB "
-        "for this process"
+        "for this process",
     )
-    yield Finding("machine", "pass", machine)
     yield from package_findings()
     gpus, timeout_s = GpuInfo.here(os.environ), TrainerConfig().probe_timeout_s
     if causes := list(missing_gpu_causes(gpus, wanted=1)):
         yield from (Finding("devices", "warn", cause) for cause in causes)
     else:
         driver = ".".join(map(str, gpus.driver_cuda or ()))
-        text = (
+        yield Finding(
+            "devices",
+            "pass",
             f"{gpus.usable} GPU(s); the driver supports CUDA {driver}, and torch needs "
-            f"{gpus.torch_cuda}."
+            f"{gpus.torch_cuda}.",
         )
-        yield Finding("devices", "pass", text)
         yield check_compiler(timeout_s)
     yield check_flash_attn(timeout_s)
     yield from use_writable_caches()

@@ -140,9 +140,9 @@ def _meta_model(name: str, role: Role) -> Any:
     except UserError:
         raise
     except Exception as error:  # Each family validates its config in its own way.
-        cause = f"{first_line(error):.200}"
         raise UserError(
-            f"{role.model.path} cannot be built as the {name}'s language model: {cause}"
+            f"{role.model.path} cannot be built as the {name}'s language model: "
+            f"{first_line(error):.200}"
         ) from None
 
 
@@ -151,11 +151,12 @@ def override_findings(role: Role) -> Iterator[Finding]:
     text = getattr(role.architecture(), "text_config", None) if role.model.override_config else None
     for name, value in role.model.override_config.items():
         if getattr(text, name, value) != value:
-            problem = (
+            yield Finding(
+                "model",
+                "warn",
                 f"override_config.{name} does not reach the language model of {role.model.path}. "
-                f"Set override_config.text_config.{name} instead."
+                f"Set override_config.text_config.{name} instead.",
             )
-            yield Finding("model", "warn", problem)
 
 
 def adapter_findings(model: ModelConfig) -> Iterator[Finding]:
@@ -170,11 +171,12 @@ def adapter_findings(model: ModelConfig) -> Iterator[Finding]:
         if Path(base).name != Path(model.path).name:
             yield Finding("model", "warn", f"{text}. Make sure that {model.path} is that model.")
     elif len(set(fingerprints)) > 1:
-        fix = (
-            "Start from that model or, if you mean it, change base_model_name_or_path in "
-            f"{ADAPTER_SETTINGS}."
+        yield Finding(
+            "model",
+            "fail",
+            f"{text}, and {model.path} has other weights. Start from that model or, if you mean "
+            f"it, change base_model_name_or_path in {ADAPTER_SETTINGS}.",
         )
-        yield Finding("model", "fail", f"{text}, and {model.path} has other weights. {fix}")
 
 
 def _fingerprint_here(path: str) -> str | None:

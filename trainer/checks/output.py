@@ -23,8 +23,11 @@ def folder_finding(config: Config, roles: Roles, sizes: dict[str, ParameterCount
     """Compare the free space with the checkpoints and the final model of the roles in `sizes`."""
     folder = config.trainer.run_folder
     if not is_writable(folder):
-        text = f"trainer.default_local_dir: cannot write to {folder}. Choose another."
-        return Finding("folder", "fail", text)
+        return Finding(
+            "folder",
+            "fail",
+            f"trainer.default_local_dir: cannot write to {folder}. Choose another.",
+        )
     final_model = BYTES_PER_PARAMETER["hf_model"] * sizes[ACTOR_ROLE].total if sizes else 0
     checkpoint = _checkpoint_bytes(roles, sizes) if config.trainer.keeps_checkpoints else 0
     free = shutil.disk_usage(nearest_existing(folder)).free
@@ -35,14 +38,15 @@ def folder_finding(config: Config, roles: Roles, sizes: dict[str, ParameterCount
     # The oldest checkpoint is deleted only once its successor is complete.
     if free >= final_model + checkpoint * ((config.trainer.checkpoints_kept or 1) + 1):
         return Finding("folder", "pass", text)
-    fix = (
-        "Free some space, lower trainer.max_actor_ckpt_to_keep, or choose another "
-        "trainer.default_local_dir."
-    )
     # A run that already has checkpoints only gets a warning, since space may be freed before its
     # next save.
     can_start = free >= max(checkpoint, final_model) or by_step(folder)
-    return Finding("folder", "warn" if can_start else "fail", f"{text} {fix}")
+    return Finding(
+        "folder",
+        "warn" if can_start else "fail",
+        f"{text} Free some space, lower trainer.max_actor_ckpt_to_keep, or choose another "
+        "trainer.default_local_dir.",
+    )
 
 
 def _checkpoint_bytes(roles: Roles, sizes: dict[str, ParameterCounts]) -> int:

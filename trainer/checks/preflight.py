@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from config.findings import Finding, findings_for
-from config.schema import Config
+from config.schema import ACTOR_ROLE, Config
 from reward.client import RewardClient
 from rollout.models.files import is_available_offline, quantization_of
 from rollout.models.hub import require_hub
@@ -56,7 +56,7 @@ def preflight(
     if tokenizer:
         yield from run_check("model", _model_findings(config, roles, tokenizer, sizes))
         if config.needs_engine and engine_name(config.rollout, has_vllm) == "vllm":
-            yield from run_check("engine", _vllm_findings(config, roles["actor"]))
+            yield from run_check("engine", _vllm_findings(config, roles[ACTOR_ROLE]))
         yield from run_check("weights", _weight_findings(roles))
     yield from inputs.data_failures
     if splits:
@@ -74,26 +74,26 @@ def _model_findings(
     """Check the models, and store each one's parameter counts in `sizes`."""
     sizes |= {name: measure(name, role) for name, role in distinct_roles(roles).items()}
     adapter = (
-        f" and an adapter of {sizes['actor'].trained / 1e6:,.1f}M" if config.model.uses_lora else ""
+        f" and an adapter of {sizes[ACTOR_ROLE].trained / 1e6:,.1f}M"
+        if config.model.uses_lora
+        else ""
     )
-    passed = (
-        f"{config.model.path} has {sizes['actor'].total / 1e6:,.0f}M parameters{adapter}, and "
-        "suits the launch."
+    yield from findings_for(
+        "model",
+        model_problems(config, roles, tokenizer),
+        f"{config.model.path} has {sizes[ACTOR_ROLE].total / 1e6:,.0f}M parameters{adapter}, and "
+        "suits the launch.",
     )
-    yield from findings_for("model", model_problems(config, roles, tokenizer), passed)
     for role in distinct_roles(roles).values():
         if role.model.lora_adapter_path:
             yield from adapter_findings(role.model)
         yield from override_findings(role)
         if quantization := quantization_of(role.folder(weights=False)):
-            text = (
-                f"{role.model.path} is quantized with {quantization.get('quant_method')}. It is "
-                "dequantized"
-            )
             yield Finding(
                 "model",
                 "warn",
-                f"{text} on loading, so it takes more memory and its export is larger.",
+                f"{role.model.path} is quantized with {quantization.get('quant_method')}. It is "
+                "dequantized on loading, so it takes more memory and its export is larger.",
             )
     yield from _round_trip_findings(tokenizer, config.trainer.model_check)
     yield _stop_finding(tokenizer)
@@ -107,13 +107,14 @@ def _vllm_findings(config: Config, actor: Role) -> Iterator[Finding]:
 def _round_trip_findings(tokenizer: Tokenizer, on_failure: str) -> Iterator[Finding]:
     [decoded] = tokenizer.decode(tokenizer.encode_rendered([ROUND_TRIP_TEXT]))
     if decoded.strip() != ROUND_TRIP_TEXT and on_failure != "skip":
-        text = (
+        yield Finding(
+            "tokenizer",
+            "fail" if on_failure == "stop" else "warn",
             f"The tokenizer in {tokenizer.folder} turns {ROUND_TRIP_TEXT!r} into {decoded!r:.100}, "
             "so the model and the reward would see other text than yours. Copy the model's own "
             "tokenizer.json and tokenizer_config.json there. To go on regardless, set "
-            "trainer.model_check=warn."
+            "trainer.model_check=warn.",
         )
-        yield Finding("tokenizer", "fail" if on_failure == "stop" else "warn", text)
 
 
 def _weight_findings(roles: Roles) -> Iterator[Finding]:
@@ -121,11 +122,12 @@ def _weight_findings(roles: Roles) -> Iterator[Finding]:
         if not is_available_offline(path):
             with suppress(ConnectionError):
                 require_hub()
-                text = (
+                yield Finding(
+                    "weights",
+                    "warn",
                     f"{path} is not cached yet. `python -m trainer.doctor --fetch` downloads it "
-                    "beforehand."
+                    "beforehand.",
                 )
-                yield Finding("weights", "warn", text)
                 continue
         yield Finding("weights", "pass", f"They are in {role.folder()}")
 
@@ -156,8 +158,11 @@ def _stop_finding(tokenizer: Tokenizer) -> Finding:
         return Finding("tokenizer", "warn", f"The model names no end-of-sequence token. {fix}")
     if turn_ends and not {*turn_ends} & {*stops}:
         token = f"{backend.decode(turn_ends[0])} ({turn_ends[0]})"
-        text = f"The chat template ends a turn with {token}, which stops no response."
-        return Finding("tokenizer", "warn", f"{text} {fix}")
+        return Finding(
+            "tokenizer",
+            "warn",
+            f"The chat template ends a turn with {token}, which stops no response. {fix}",
+        )
     template = "It has a chat template" if backend.chat_template else "It has no chat template"
     return Finding(
         "tokenizer",

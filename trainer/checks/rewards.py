@@ -30,25 +30,30 @@ def reward_findings(
     if config.code_execution.enable:
         yield protection_finding(config.code_execution)
     if config.reward_model.enable and splits[0].has_only_rules:
-        text = (
+        yield Finding(
+            "reward",
+            "warn",
             "Every training row has reward_model.style=rule, so the reward model scores them all, "
-            "as in verl. To mix, give the rows that are meant for it the style model."
+            "as in verl. To mix, give the rows that are meant for it the style model.",
         )
-        yield Finding("reward", "warn", text)
     if config.reward_model.enable and config.custom_reward_function.path:
         yield _function_beside_model_finding(splits)
     trial = _trial_finding(config, pool, splits)
     if trial.status == "fail" and has_own_agent:
-        note = "That is expected if it reads what an episode leaves behind."
-        trial = Finding("reward", "warn", f"{trial.text} {note}")
+        trial = Finding(
+            "reward",
+            "warn",
+            f"{trial.text} That is expected if it reads what an episode leaves behind.",
+        )
     yield trial
     if _looks_for_the_prompt(config, pool, splits[0] if len(splits[0]) else splits[1]):
-        text = (
+        yield Finding(
+            "reward",
+            "fail",
             "The reward function tells a right answer from a wrong one only if solution_str begins "
             "with the prompt, as in Logic-RL and Search-R1. Set "
-            "reward.custom_reward_function.prepend_prompt=true."
+            "reward.custom_reward_function.prepend_prompt=true.",
         )
-        yield Finding("reward", "fail", text)
 
 
 def _function_beside_model_finding(splits: tuple[PromptSet, PromptSet]) -> Finding:
@@ -57,12 +62,17 @@ def _function_beside_model_finding(splits: tuple[PromptSet, PromptSet]) -> Findi
     training, validation = splits
     trains_on_rules = "rule" in training.store.styles and not training.has_only_rules
     if not (trains_on_rules or "rule" in validation.store.styles):
-        text = (
-            "custom_reward_function would never be called, since the reward model scores every row."
+        return Finding(
+            "reward",
+            "fail",
+            "custom_reward_function would never be called, since the reward model scores every "
+            f"row. {cure}",
         )
-        return Finding("reward", "fail", f"{text} {cure}")
-    text = "custom_reward_function scores only the rows that the reward model does not."
-    return Finding("reward", "warn", f"{text} {cure}")
+    return Finding(
+        "reward",
+        "warn",
+        f"custom_reward_function scores only the rows that the reward model does not. {cure}",
+    )
 
 
 def _trial_finding(
@@ -79,21 +89,24 @@ def _trial_finding(
     ]
     if not failed:
         sources = {source for rows in splits for source in rows.store.first_location_of_source}
-        text = (
-            f"{len(sources)} data source(s) have a scorer, and it scored {len(examples)} real rows."
+        return Finding(
+            "reward",
+            "pass",
+            f"{len(sources)} data source(s) have a scorer, and it scored {len(examples)} real "
+            "rows.",
         )
-        return Finding("reward", "pass", text)
     example, cause = failed[0]
     has_failure_score = config.failure_score is not None and not cause.kind
     is_tolerated = len(failed) < len(examples) or has_failure_score
     frames = [f" ({line.strip()})" for line in cause.splitlines() if line.startswith('  File "')]
     cure = "Make it score any text, or raise tandem.PolicyError for a response that it cannot read."
-    text = (
+    return Finding(
+        "reward",
+        "warn" if is_tolerated else "fail",
         f"The reward function fails on {len(failed)} of {len(examples)} real rows with a made-up "
         f"response, such as {example.location}: {cause.last_line:.300}{''.join(frames[-1:])}. "
-        f"{'Check the server that it calls.' if cause.kind else cure}"
+        f"{'Check the server that it calls.' if cause.kind else cure}",
     )
-    return Finding("reward", "warn" if is_tolerated else "fail", text)
 
 
 def _looks_for_the_prompt(config: RewardConfig, pool: RewardClient, rows: PromptSet) -> bool:

@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from config.schema import ACTOR_ROLE, ROLLOUT, ULYSSES, Config
-from trainer.memory.budgets import forward_budget_keys, update_budget_keys
+from config.schema import ACTOR, ACTOR_ROLE, ROLLOUT, ULYSSES, Config
 from trainer.memory.estimate import HEADROOM
-from trainer.memory.plan import GPU_MEMORY_UTILIZATION, Planner, offload_keys, planned_keys
+from trainer.memory.plan import GPU_MEMORY_UTILIZATION, Planner
 from trainer.memory.shape import SUGGESTED_LORA_RANK
 from workers.roles import loaded_roles, trained_roles
 from workers.runtime.device import GIB
@@ -57,7 +56,7 @@ def cache_summary(planner: Planner, plan: Config) -> str:
 
 def advice(planner: Planner, config: Config) -> Iterator[str]:
     """Yield suggestions if the launch is unlikely to fit, or if other values would run faster."""
-    keys = planned_keys(planner.declare_roles(config))
+    keys = planner.keys(config).every
     unset = config.with_values(dict.fromkeys(keys))
     plan, best_plan = planner.fastest(config), planner.fastest(unset)
     fits, could_fit = planner.estimate(plan).fits(), planner.estimate(best_plan).fits()
@@ -87,16 +86,14 @@ def differences(
 
     It leaves out unset token budgets that would only repeat the actor's.
     """
-    roles = planner.declare_roles(before)
-    _, *repeated = update_budget_keys(roles)
-    forward = forward_budget_keys(roles)
-    repeated += forward if after.supervised else forward[1:]
-    hidden = {*repeated} - before.given.keys()
+    keys = planner.keys(before)
+    forward = keys.forward_budgets if after.supervised else keys.forward_budgets[1:]
+    hidden = {*keys.update_budgets[1:], *forward} - before.given.keys()
     if not after.needs_engine:
         hidden.add(GPU_MEMORY_UTILIZATION)
-    keys = [key for key in (planned_keys(roles) if only is None else only) if key not in hidden]
+    shown = [key for key in (keys.every if only is None else only) if key not in hidden]
     return as_overrides(
-        {key: after.value(key) or False for key in keys if before.value(key) != after.value(key)}
+        {key: after.value(key) or False for key in shown if before.value(key) != after.value(key)}
     )
 
 
@@ -106,10 +103,11 @@ def as_overrides(values: dict[str, Any]) -> str:
 
 
 def _is_faster(planner: Planner, plan: Config, other: Config) -> bool:
-    keys = offload_keys(planner.declare_roles(plan))
 
     def offloads(config: Config) -> int:
-        return sum(1 for key in keys if key in config.given and config.value(key))
+        return sum(
+            1 for key in planner.keys(plan).offloads if key in config.given and config.value(key)
+        )
 
     ratio = planner.relative_work(plan) / planner.relative_work(other)
     return ratio < 1 - NOTABLE_SAVING or (ratio <= 1 and offloads(plan) < offloads(other))
@@ -159,13 +157,12 @@ def _tensor_parallel_advice(planner: Planner, config: Config, plan: Config) -> I
 
 def _traffic_advice(planner: Planner, config: Config, plan: Config) -> Iterator[str]:
     """Say so if the update will mostly wait for weights and gradients, and what would send less."""
-    if (slowdown := planner.slowdown_by_traffic(plan)) < NOTABLE_SLOWDOWN:
+    slowdown = planner.relative_work(plan) / planner.with_hardware(speed=None).relative_work(plan)
+    if slowdown < NOTABLE_SLOWDOWN:
         return
-    devices = planner.hardware.devices
-    per_node = devices // config.trainer.nnodes
-    actor = planner.declare_roles(config)[ACTOR_ROLE]
-    within_a_node = {f"{actor.keys.fsdp}.fsdp_size": per_node}
-    spans_nodes = actor.fsdp.shard_ranks(devices) > per_node
+    per_node = planner.hardware.devices // config.trainer.nnodes
+    within_a_node = {f"{ACTOR}.fsdp_config.fsdp_size": per_node}
+    spans_nodes = config.actor.fsdp_config.shard_ranks(planner.hardware.devices) > per_node
     if spans_nodes and planner.estimate(planner.fastest(config.with_values(within_a_node))).fits():
         fix = f"This keeps the traffic within a node, and should fit: {as_overrides(within_a_node)}"
     else:

@@ -14,20 +14,6 @@ def token_budget_key(prefix: str) -> str:
     return f"{prefix}_max_token_len_per_gpu"
 
 
-def update_budget_keys(roles: Roles) -> list[str]:
-    """Return the keys of the updates' token budgets, with the actor's first."""
-    return [token_budget_key(role.keys.update) for role in trained_roles(roles).values()]
-
-
-def forward_budget_keys(roles: Roles) -> list[str]:
-    """Return the keys of the forward passes' token budgets, with the actor's first."""
-    return [token_budget_key(role.keys.forward) for role in roles.values() if not role.runs_within]
-
-
-def token_budget_keys(roles: Roles) -> list[str]:
-    return update_budget_keys(roles) + forward_budget_keys(roles)
-
-
 def row_cap(config: Config, prefix: str) -> int | None:
     """Return the most sequences that a micro-batch may have, if the config limits them."""
     is_lifted = config.value(GLOBAL_MICRO_BATCH_KEYS[f"{prefix}_micro_batch_size"])

@@ -76,7 +76,7 @@ class ModelMemory:
         self._itemsize = hardware.itemsize
         self._head = SIZES[hardware.kind]
         self._vocab_size = shape.vocab_size if role.kind == "policy" else 0
-        self._fsdp = fsdp = role.fsdp
+        fsdp = role.fsdp
         self._ranks = fsdp.shard_ranks(hardware.devices)
         # A rank never gathers the experts that the other ranks of its group hold.
         elsewhere = shape.expert_parameters - shape.expert_parameters // fsdp.expert_ranks
@@ -97,22 +97,18 @@ class ModelMemory:
         self._keeps_weights = keeps_weights(spare, fsdp)
         self._unsharded_gradients = FP32 * min(self._trained, self._gathered_model)
         self._keeps_gradients = self._keeps_weights and spare >= self._unsharded_gradients
-
-    @property
-    def resident(self) -> float:
+        weights = 0 if fsdp.param_offload else self.weights
+        optimizer = 0 if getattr(fsdp, "optimizer_offload", True) else self.optimizer
+        self.resident = self._on_device(weights + optimizer)
         """The bytes of weights and optimizer state that stay on the device while it is idle."""
-        weights = 0 if self._fsdp.param_offload else self.weights
-        optimizer = 0 if getattr(self._fsdp, "optimizer_offload", True) else self.optimizer
-        return self._on_device(weights + optimizer)
 
     def inference(self) -> Parts:
         """Return the peak of a forward pass without gradients."""
         tokens = self._tokens(self.role.keys.forward)
-        weights = max(self.resident, self._on_device(self.weights))
         hidden_states = 3 * tokens * self._shape.hidden_size * self._itemsize
         activations = max(tokens * self._layer_bytes / 2, self._head_work(tokens)) + hidden_states
         return {
-            "weights": weights,
+            "weights": max(self.resident, self._on_device(self.weights)),
             "gathered weights": self._gathered(blocks=3),
             "activations": activations,
         }
@@ -158,15 +154,16 @@ class ModelMemory:
     def sent_bytes(self) -> float:
         """Return the bytes that a rank sends per micro-batch, if tokens are routed evenly."""
         shape = self._shape
-        expert_ranks = self._fsdp.expert_ranks
-        is_trained = bool(self.role.training)
-        tokens = self._tokens(self.role.keys.update if is_trained else self.role.keys.forward)
+        expert_ranks = self.role.fsdp.expert_ranks
+        tokens = self._tokens(
+            self.role.keys.update if self.role.training else self.role.keys.forward
+        )
         experts_elsewhere = shape.experts - shape.experts // expert_ranks
         choices_elsewhere = math.comb(experts_elsewhere, shape.active_experts)
         skips_a_rank = choices_elsewhere / (math.comb(shape.experts, shape.active_experts) or 1)
         # A token goes there and back in each direction. Recomputing a block sends it there once
         # more.
-        trips = 4 + bool(self.role.model.enable_gradient_checkpointing) if is_trained else 2
+        trips = 4 + bool(self.role.model.enable_gradient_checkpointing) if self.role.training else 2
         rows = trips * shape.expert_layers * tokens * (expert_ranks - 1) * (1 - skips_a_rank)
         return self._sent_for_weights() + rows * shape.hidden_size * self._itemsize
 
@@ -183,18 +180,20 @@ class ModelMemory:
 
     def _sent_for_weights(self) -> float:
         """Return the bytes that a rank sends for weights and gradients, at any micro-batch size."""
-        shape, is_trained = self._shape, bool(self.role.training)
-        per_weight: float = 0 if self._keeps_weights else self._itemsize * (2 if is_trained else 1)
-        if is_trained and not self._keeps_gradients:
+        shape = self._shape
+        per_weight: float = (
+            0 if self._keeps_weights else self._itemsize * (2 if self.role.training else 1)
+        )
+        if self.role.training and not self._keeps_gradients:
             per_weight += FP32 * self._trained / shape.parameters
         in_experts = shape.expert_layers * shape.expert_parameters
         dense = (shape.parameters - in_experts) * (1 - 1 / self._ranks)
-        experts = in_experts * (1 / self._fsdp.expert_ranks - 1 / self._ranks)
+        experts = in_experts * (1 / self.role.fsdp.expert_ranks - 1 / self._ranks)
         return per_weight * (dense + experts)
 
     def _on_device(self, size: float) -> float:
         """Return the size, or 0 if FSDP's `offload_policy` keeps all shards in host memory."""
-        return 0 if self._fsdp.offload_policy else size
+        return 0 if self.role.fsdp.offload_policy else size
 
     @property
     def _layer_bytes(self) -> float:
@@ -221,7 +220,9 @@ class ModelMemory:
         A sequence that exceeds the budget runs alone.
         """
         budget = self._config.value(token_budget_key(prefix)) or TOKEN_BUDGET["cuda"]
-        longest = math.ceil(self._config.context_length / self._fsdp.ulysses_sequence_parallel_size)
+        longest = math.ceil(
+            self._config.context_length / self.role.fsdp.ulysses_sequence_parallel_size
+        )
         rows = row_cap(self._config, prefix) if self._shape.is_packable else 1
         return max(min(budget, rows * longest) if rows else budget, longest)
 
@@ -247,59 +248,40 @@ class Estimate:
     ) -> None:
         self._config = config
         self._hardware = hardware
-        self._actor = shapes[ACTOR_ROLE]
+        actor = shapes[ACTOR_ROLE]
         self._models = {
             name: ModelMemory(role, shapes[name], config, hardware)
             for name, role in loaded_roles(roles).items()
         }
         self.resident = sum(model.resident for model in self._models.values())
         """The bytes that the models keep on the device while all of them are idle."""
-        in_blocks = self._actor.parameters - self._actor.root_parameters
+        in_blocks = actor.parameters - actor.root_parameters
         in_fp8 = in_blocks if config.rollout.quantization else 0
-        replica_bytes = in_fp8 + (self._actor.parameters - in_fp8) * hardware.itemsize
-        self._engine_ranks = config.rollout.tensor_model_parallel_size
-        self.engine_weights = replica_bytes / self._engine_ranks
+        replica_bytes = in_fp8 + (actor.parameters - in_fp8) * hardware.itemsize
+        ranks = config.rollout.tensor_model_parallel_size
+        self.engine_weights = replica_bytes / ranks
         self._engine_allowance = (config.rollout.gpu_memory_utilization or 0) * hardware.total
-        self._largest_fsdp_unit = max(self._actor.root_parameters, self._actor.block_parameters)
-
-    @property
-    def sequence_bytes(self) -> float:
-        """The bytes of a full-length sequence in the KV cache.
-
-        Ranks beyond the number of KV heads hold copies.
-        """
-        ranks = min(self._engine_ranks, self._actor.kv_heads)
-        per_token = 2 * max(self._actor.cached_layers, 1) * self._actor.key_size
-        cache = per_token * self._hardware.itemsize * self._config.context_length / ranks
-        return cache + self.state_bytes
-
-    @property
-    def state_bytes(self) -> float:
-        """The bytes of a sequence's recurrent state on one rank.
-
-        It takes them whatever its length.
-        """
-        layers = self._actor.layers - self._actor.cached_layers
-        return FP32 * layers * self._actor.state_size / self._engine_ranks
-
-    @property
-    def bucket_bytes(self) -> float:
-        """The bytes that a transfer to separate engines takes on each side, for two buckets.
-
-        One is in use, and one in flight.
-        """
-        bucket = 2**20 * self._config.rollout.checkpoint_engine.update_weights_bucket_megabytes
-        return 2 * max(bucket, self._hardware.itemsize * self._largest_fsdp_unit)
+        self._largest_fsdp_unit = max(actor.root_parameters, actor.block_parameters)
+        bucket = 2**20 * config.rollout.checkpoint_engine.update_weights_bucket_megabytes
+        self.bucket_bytes = 2 * max(bucket, hardware.itemsize * self._largest_fsdp_unit)
+        """What a transfer to separate engines takes on each side: a bucket in use, one in
+        flight."""
+        linear_layers = actor.layers - actor.cached_layers
+        self.state_bytes = FP32 * linear_layers * actor.state_size / ranks
+        """The bytes of a sequence's recurrent state on one rank, whatever its length."""
+        per_token = 2 * max(actor.cached_layers, 1) * actor.key_size * hardware.itemsize
+        # Ranks beyond the number of KV heads hold copies.
+        cache = per_token * config.context_length / min(ranks, actor.kv_heads)
+        self.sequence_bytes = cache + self.state_bytes
+        """The bytes of a full-length sequence in the KV cache."""
+        spare = max(0, self._engine_allowance - self.engine_bytes(0))
+        self.cached_sequences = spare / self.sequence_bytes
+        """The number of full-length sequences that the KV cache of one replica holds."""
 
     def engine_bytes(self, sequences: float) -> float:
         """Return the memory of an engine whose KV cache holds this many full-length sequences."""
         workspace = min(ENGINE_WORKSPACE, HEADROOM * self._hardware.memory)
         return self.engine_weights + workspace + sequences * self.sequence_bytes
-
-    @property
-    def cached_sequences(self) -> float:
-        """The number of full-length sequences that the KV cache of one replica holds."""
-        return max(0, self._engine_allowance - self.engine_bytes(0)) / self.sequence_bytes
 
     def phases(self) -> dict[str, Parts]:
         """Return the peak of each phase.
@@ -324,19 +306,16 @@ class Estimate:
             others = {"other models": self.resident - model.resident} | awake
             forward_passes.append(others | model.inference())
             if model.role.training:
-                updates.append(others | model.update() | self._passes_within(name))
+                within = {
+                    other: total_bytes(guest.inference()) - guest.resident
+                    for other, guest in self._models.items()
+                    if guest.role.runs_within == name
+                }
+                updates.append(others | model.update() | within)
         phases["log-prob passes"] = max(forward_passes, key=total_bytes)
         phases["update"] = max(updates, key=total_bytes)
         return {
             name: parts | {"CUDA and NCCL": self._hardware.taken} for name, parts in phases.items()
-        }
-
-    def _passes_within(self, updated: str) -> Parts:
-        """Return what the models that run within this role's micro-batches add to its update."""
-        return {
-            name: total_bytes(model.inference()) - model.resident
-            for name, model in self._models.items()
-            if model.role.runs_within == updated
         }
 
     def fits(self, headroom: float = HEADROOM) -> bool:

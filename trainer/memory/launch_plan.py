@@ -11,13 +11,12 @@ from config.log import log
 from config.schema import ROLLOUT, Config
 from single_controller.base.group import WorkerGroup
 from trainer.memory.advice import advice, cache_summary, differences
-from trainer.memory.budgets import TOKEN_BUDGET, token_budget_keys
+from trainer.memory.budgets import TOKEN_BUDGET
 from trainer.memory.estimate import Hardware, has_awake_engine, total_bytes
 from trainer.memory.plan import (
     GPU_MEMORY_UTILIZATION,
     TOKEN_BUDGETS,
     Planner,
-    offload_keys,
     with_defaults,
 )
 from trainer.memory.shape import shapes_of
@@ -42,7 +41,6 @@ class LaunchPlan:
         group: WorkerGroup,
     ) -> None:
         self._given = self.config = config
-        self._roles = declare_roles(config)
         self._group = group
         self._planner: Planner | None = None
         self._plans_a_gpu = config.trainer.device == "cuda" or bool(config.trainer.gpu_memory_gb)
@@ -50,7 +48,7 @@ class LaunchPlan:
         self._speed = measure_speed(config, group) if config.trainer.device == "cuda" else None
         hardware = self._measure()
         try:
-            shapes = shapes_of(self._roles)
+            shapes = shapes_of(declare_roles(config))
         except Exception as error:  # An architecture may lack what the estimate reads.
             log.warning(
                 "warning: Memory cannot be planned for this model (%s), so defaults apply.",
@@ -71,7 +69,7 @@ class LaunchPlan:
         if has_awake_engine(self.config):
             hardware = before  # The estimate counts an engine that stays awake.
         self._planner = planner = replace(self._planner, hardware=hardware)
-        settled = GPU_MEMORY_UTILIZATION, *offload_keys(self._roles)
+        settled = GPU_MEMORY_UTILIZATION, *planner.keys(self.config).offloads
         values = {key: self.config.value(key) for key in settled}
         self.config = planner.fastest(with_defaults(self._given, values))
         if chosen := differences(planner, self._given, self.config):
@@ -89,7 +87,9 @@ class LaunchPlan:
             return TOKEN_BUDGET["cpu"]
 
         def fits(budget: int) -> bool:
-            plan = self.config.with_values(dict.fromkeys(token_budget_keys(self._roles), budget))
+            plan = self.config.with_values(
+                dict.fromkeys(planner.keys(self.config).token_budgets, budget)
+            )
             update = total_bytes(planner.estimate(plan).phases()["update"])
             return update <= CPU_UPDATE_FRACTION * planner.hardware.memory
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from config.schema import ACTOR, ACTOR_ROLE, EXPERT_PARALLEL, ROLLOUT, Config
-from trainer.memory.budgets import forward_budget_keys, token_budget_keys
+from trainer.memory.budgets import token_budget_key
 from trainer.memory.estimate import (
     HEADROOM,
     Estimate,
@@ -36,6 +36,39 @@ AMPLE_TOKENS, WORTH_MORE_THAN_AMPLE = 16384, 1.1
 ENGINE_MARGIN = 3 * GIB
 
 
+class PlannedKeys:
+    """The keys that a plan for these roles may set. In each list, the actor's comes first."""
+
+    def __init__(self, roles: Roles) -> None:
+        trained = [role.keys for role in trained_roles(roles).values()]
+        others = {role.keys.fsdp for role in loaded_roles(roles).values() if not role.training}
+        self.expert_parallel = {
+            name: f"{role.keys.fsdp}.{EXPERT_PARALLEL}"
+            for name, role in loaded_roles(roles).items()
+            if not role.runs_within
+        }
+        self.checkpointing = [keys.gradient_checkpointing for keys in trained]
+        self.update_budgets = [token_budget_key(keys.update) for keys in trained]
+        self.forward_budgets = [
+            token_budget_key(role.keys.forward) for role in roles.values() if not role.runs_within
+        ]
+        self.token_budgets = self.update_budgets + self.forward_budgets
+        self.offload_levels = [
+            [f"{section}.param_offload" for section in sorted(others)],
+            [f"{keys.fsdp}.optimizer_offload" for keys in trained],
+            [f"{keys.fsdp}.param_offload" for keys in trained],
+        ]
+        """The planner turns these on level by level, until the launch fits."""
+        self.offloads = [key for level in self.offload_levels for key in level]
+        self.every = [
+            *self.expert_parallel.values(),
+            *self.checkpointing,
+            *self.token_budgets,
+            *self.offloads,
+            GPU_MEMORY_UTILIZATION,
+        ]
+
+
 @dataclass(frozen=True)
 class Planner:
     """A planner of memory settings for an algorithm's models on this hardware."""
@@ -45,6 +78,9 @@ class Planner:
     shapes: dict[str, Shape]
     hardware: Hardware
     workload: Workload = Workload()
+
+    def keys(self, config: Config) -> PlannedKeys:
+        return PlannedKeys(self.declare_roles(config))
 
     def estimate(self, config: Config) -> Estimate:
         return Estimate(config, self.declare_roles(config), self.shapes, self.hardware)
@@ -66,14 +102,9 @@ class Planner:
         """Return the work of the actor's update, relative to computing each token once."""
         budget = plan.value(f"{ACTOR}.ppo_max_token_len_per_gpu")
         checkpointing = bool(plan.model.enable_gradient_checkpointing)
-        is_packable = self.shapes[ACTOR_ROLE].is_packable
         return self.workload.relative_work(
-            plan, budget, checkpointing, is_packable, self._traffic(plan)
+            plan, budget, checkpointing, self.shapes[ACTOR_ROLE].is_packable, self._traffic(plan)
         )
-
-    def slowdown_by_traffic(self, plan: Config) -> float:
-        """Return how many times as long the actor's update takes as with no time for sending."""
-        return self.relative_work(plan) / self.with_hardware(speed=None).relative_work(plan)
 
     def sequences_in_flight(self, config: Config) -> float:
         """Return how many sequences one engine replica generates at a time."""
@@ -113,7 +144,7 @@ class Planner:
         """
         per_node = max(1, self.hardware.devices // config.trainer.nnodes)
         roles = self.declare_roles(config)
-        for name, key in expert_parallel_keys(roles).items():
+        for name, key in PlannedKeys(roles).expert_parallel.items():
             if not self.shapes[name].experts or config.value(key):
                 continue
             # A model that runs within its micro-batches is divided in the same way.
@@ -159,11 +190,10 @@ class Planner:
         Generation is most of a step, so a plan is skipped if the engine needs the memory that more
         offload frees.
         """
-        roles = self.declare_roles(config)
-        values = dict.fromkeys(token_budget_keys(roles), budget)
-        values |= dict.fromkeys(checkpointing_keys(roles), checkpointing)
-        levels = offload_levels(roles)
-        for level, offloads in enumerate([[], *levels]):
+        keys = self.keys(config)
+        values = dict.fromkeys(keys.token_budgets, budget)
+        values |= dict.fromkeys(keys.checkpointing, checkpointing)
+        for level, offloads in enumerate([[], *keys.offload_levels]):
             # The worker may still offload what is left unset.
             values |= dict.fromkeys(offloads, True)
             candidate = with_defaults(config, values)
@@ -173,7 +203,7 @@ class Planner:
             estimate = self.estimate(candidate)
             free = self._free_for_engine(config, estimate)
             wanted = min(self._wanted_by_engine(config, estimate), 0.9 * (free + estimate.resident))
-            if config.has_separate_engines or free >= wanted or level == len(levels):
+            if config.has_separate_engines or free >= wanted or level == len(keys.offload_levels):
                 fraction = math.floor(100 * free / self.hardware.total) / 100
                 yield candidate.with_values({GPU_MEMORY_UTILIZATION: max(fraction, 0.05)})
 
@@ -204,54 +234,13 @@ class Planner:
 
     def _with_largest_forward_budgets(self, config: Config, plan: Config) -> Config:
         """Raise the forward passes' token budgets as far as they fit, as they keep nothing."""
-        keys = forward_budget_keys(self.declare_roles(config))
-        unset = [key for key in keys if config.value(key) is None]
+        unset = [key for key in self.keys(config).forward_budgets if config.value(key) is None]
         larger = (
             plan.with_values(dict.fromkeys(unset, budget)) for budget in reversed(TOKEN_BUDGETS)
         )
         return next((candidate for candidate in larger if self.estimate(candidate).fits()), plan)
 
 
-def expert_parallel_keys(roles: Roles) -> dict[str, str]:
-    """Return the key of each role that has an expert-parallel size of its own."""
-    return {
-        name: f"{role.keys.fsdp}.{EXPERT_PARALLEL}"
-        for name, role in loaded_roles(roles).items()
-        if not role.runs_within
-    }
-
-
-def checkpointing_keys(roles: Roles) -> list[str]:
-    return [role.keys.gradient_checkpointing for role in trained_roles(roles).values()]
-
-
-def offload_levels(roles: Roles) -> list[list[str]]:
-    """Return the keys that the planner turns on level by level, until the launch fits."""
-    trained = [role.keys.fsdp for role in trained_roles(roles).values()]
-    others = {role.keys.fsdp for role in loaded_roles(roles).values() if not role.training}
-    return [
-        [f"{section}.param_offload" for section in sorted(others)],
-        [f"{section}.optimizer_offload" for section in trained],
-        [f"{section}.param_offload" for section in trained],
-    ]
-
-
-def offload_keys(roles: Roles) -> list[str]:
-    return [key for keys in offload_levels(roles) for key in keys]
-
-
-def planned_keys(roles: Roles) -> list[str]:
-    """Return every key that a plan for these roles may set."""
-    return [
-        *expert_parallel_keys(roles).values(),
-        *checkpointing_keys(roles),
-        *token_budget_keys(roles),
-        *offload_keys(roles),
-        GPU_MEMORY_UTILIZATION,
-    ]
-
-
 def with_defaults(config: Config, values: dict[str, Any]) -> Config:
     """Return the config with those of the values that it leaves unset."""
-    unset = {key: value for key, value in values.items() if config.value(key) is None}
-    return config.with_values(unset)
+    return config.with_values({key: values[key] for key in values if config.value(key) is None})

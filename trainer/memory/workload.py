@@ -52,8 +52,7 @@ class Workload:
     def group_tokens(self, config: Config) -> float:
         """Return the token budget per device at which a prompt is computed only once."""
         prompt, response, samples = self.group(config)
-        tokens = prompt + samples * (response + GATHERED_KEY * prompt)
-        return tokens / sequence_ranks(config)
+        return (prompt + samples * (response + GATHERED_KEY * prompt)) / sequence_ranks(config)
 
     def mini_batch_tokens(self, config: Config) -> float:
         """Return the tokens of an optimizer step on all devices, with each prompt counted once."""

@@ -16,7 +16,7 @@ from reward.client import RewardClient
 from rollout.batch import Batch
 from rollout.engines.builtin.engine import BuiltinEngine, Limits
 from rollout.environments.service.client import AgentService
-from rollout.models.meta_model import build_meta_model, read_architecture, stored_tensors
+from rollout.models.meta_model import stored_tensors
 from rollout.models.tiny_model import write_tiny_model
 from rollout.replica import ReplicaRollout, Slice
 from trainer.algorithms.registry import roles_of
@@ -45,18 +45,20 @@ def trial_findings(config: Config, prompts: PromptSet, pool: RewardClient) -> It
             if trace.reward is None
             else f"returned {trace.reward!r:.100}"
         )
-        text = (
+        yield Finding(
+            "agent trial",
+            "pass",
             f"{start} made {trace.replies} request(s), took {trace.waited_s:.1f} s of its own, and "
-            f"{reward}."
+            f"{reward}.",
         )
-        yield Finding("agent trial", "pass", text)
     yield from (Finding("agent trial", "warn", note) for note in trace.notes)
     for branch in trace.branches:
-        text = (
+        yield Finding(
+            "agent trial",
+            "warn",
             f"Request {branch['request']} begins a branch, since {branch['cause']}. It shares "
-            f"{branch['shared']} of its {branch['tokens']} tokens."
+            f"{branch['shared']} of its {branch['tokens']} tokens.",
         )
-        yield Finding("agent trial", "warn", text)
     if trace.replies:
         tree = PrefixTree(batch)
         yield Finding(
@@ -82,12 +84,10 @@ def _run_episode(config: Config, prompts: PromptSet, pool: RewardClient) -> Batc
     assert environment.agent
     agent = replace(environment.agent, build=partial(build_trial_agents, environment.agent.build))
     [prompt] = environment.prompts({0: 0})
-    episodes = environment.episodes(prompt, 1)
     sampling = replace(environment.sampling, stop_ids=())
-    engine = _tiny_engine(config)
     with closing(AgentService.start(agent, prompts.tokenizer.folder)) as service:
-        result = ReplicaRollout(engine, service.open(sampling, "trial")).run(
-            Slice(sampling, "trial", episodes)
+        result = ReplicaRollout(_tiny_engine(config), service.open(sampling, "trial")).run(
+            Slice(sampling, "trial", environment.episodes(prompt, 1))
         )
     assert result
     return result.ended.with_columns(prompts={0: prompt})
@@ -98,10 +98,8 @@ def _tiny_engine(config: Config) -> BuiltinEngine:
     actor = roles_of(config)[ACTOR_ROLE]
     with tempfile.TemporaryDirectory(prefix="agent-trial-") as name:
         write_tiny_model(actor.folder(weights=False), actor.model, Path(name), actor.auto_class)
-        architecture = read_architecture(
-            Path(name), replace(actor.model, override_config={}), config.context_length
-        )
-        meta_model = build_meta_model(architecture, torch.float32, actor.model.trust_remote_code)
+        tiny = replace(actor, model=replace(actor.model, path=name, override_config={}))
+        meta_model = tiny.meta_model()
         weights = stored_tensors(type(meta_model).from_pretrained(name))
         engine = BuiltinEngine(meta_model, torch.device("cpu"), Limits(config.rollout.max_num_seqs))
         engine.load(weights.items(), version=0)

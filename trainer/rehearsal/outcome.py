@@ -84,8 +84,8 @@ class Outcome:
         if method == "sync_weights":
             return self._judge_sync()
         if method == "forward_backward":
-            values = [pair for step in self.metrics for pair in step.items()]
-            if any(count for name, count in values if SKIPPED_UPDATES.fullmatch(name)):
+            names = {name for step in self.metrics for name in step if SKIPPED_UPDATES.match(name)}
+            if any(any(self.series(name)) for name in names):
                 return False, "a gradient was not finite: check the loss and the rewards"
             steps = len(self.series("training/global_step"))
             return True, f"{steps} steps, {'compiled' if details['compiled'] else 'eager'}"
@@ -107,8 +107,10 @@ class Outcome:
         shown = ", ".join(f"{gap:.2g}" for gap in gaps)
         if all(gap < limit for gap in gaps):
             return True, f"log-probs differ from the trainer's by {shown}"
-        problem = "the engine does not sample from the trainer's weights"
-        return False, f"{problem}: log-probs differ by {shown}"
+        return (
+            False,
+            f"the engine does not sample from the trainer's weights: log-probs differ by {shown}",
+        )
 
     def _sleep_row(self, freed: float) -> Row:
         row = Row("engine sleep", "not run", None, "an engine with its own devices never sleeps")

@@ -17,7 +17,7 @@ from config.schema import (
 )
 from rollout.models.tiny_model import TINY_EXPERTS
 from trainer.algorithms.registry import algorithm_class
-from trainer.memory.budgets import token_budget_keys
+from trainer.memory.plan import PlannedKeys
 from trainer.rehearsal.hardware import RehearsalHardware
 from trainer.storage.job_paths import OUTPUTS
 from workers.roles import Role, Roles, trained_roles
@@ -70,10 +70,9 @@ def smaller(config: Config, roles: Roles, hardware: RehearsalHardware) -> dict[s
         )
     changes["trainer.critic_warmup"] = min(trainer.critic_warmup, 1)
     for role in trained_roles(roles).values():
-        section = role.keys.training
-        changes[f"{section}.ppo_mini_batch_size"] = PROMPTS // 2
-        changes[f"{section}.ppo_epochs"] = min(config.value(f"{section}.ppo_epochs"), 2)
-    changes |= dict.fromkeys(token_budget_keys(roles))
+        changes[f"{role.keys.update}_mini_batch_size"] = PROMPTS // 2
+        changes[f"{role.keys.update}_epochs"] = min(config.value(f"{role.keys.update}_epochs"), 2)
+    changes |= dict.fromkeys(PlannedKeys(roles).token_budgets)
     if lengths.overlong_buffer_cfg.enable:
         changes["reward.reward_kwargs.max_resp_len"] = RESPONSE_TOKENS
         changes["reward.reward_kwargs.overlong_buffer_cfg.len"] = RESPONSE_TOKENS // 2

@@ -188,11 +188,10 @@ def _levels(segments: Segments) -> tuple[list[_Level], Tensor]:
     }
     # A kernel gives only final states, so a segment is cut wherever another one branches off.
     forks = {index + 1 for index in follows.values()}
-    cuts = sorted({*follows, *forks, sum(segments.query_lengths)})
     spans: list[list[range]] = []
     parents: list[list[int]] = []
     place_by_last_token = {-1: (-1, 0)}
-    for start, end in itertools.pairwise(cuts):
+    for start, end in itertools.pairwise(sorted({*follows, *forks, sum(segments.query_lengths)})):
         parent_depth, parent = place_by_last_token[follows.get(start, start - 1)]
         if (depth := parent_depth + 1) == len(spans):
             spans.append([])

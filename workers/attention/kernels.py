@@ -13,7 +13,7 @@ from transformers import AttentionInterface
 
 from rollout.transfer import to_device
 from workers.attention import short
-from workers.attention.shared_context import shared_context_attention
+from workers.attention.shared_context import SharedContextAttention
 from workers.attention.ulysses import local_heads, on_full_sequence
 from workers.batching.packing import Segments
 
@@ -154,7 +154,7 @@ def packed_attention(
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if kernel is sdpa_kernel and _can_share_contexts(query, value, segments, scores):
-            output = shared_context_attention(query, key, value, segments, scores.scale)
+            output = SharedContextAttention.apply(query, key, value, segments, scores.scale)
         else:
             keys, values = (heads.index_select(0, segments.key_index) for heads in (key, value))
             output = kernel(query, keys, values, segments, scores)

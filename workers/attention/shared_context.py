@@ -16,13 +16,6 @@ from workers.batching.packing import Segments
 aten: Any = torch.ops.aten
 
 
-def shared_context_attention(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None
-) -> Tensor:
-    """Attend causally. Tensors are [tokens, heads, head size], with each key and value once."""
-    return _Attention.apply(query, key, value, segments, scale)
-
-
 def _by_head(*tensors: Tensor) -> list[Tensor]:
     """Return views in the kernel's layout, [1, heads, tokens, ...]."""
     return [tensor.transpose(0, 1)[None] for tensor in tensors]
@@ -47,7 +40,9 @@ def _on_each_segment(
     return [torch.cat(result) for result in zip(*results, strict=True)]
 
 
-class _Attention(torch.autograd.Function):
+class SharedContextAttention(torch.autograd.Function):
+    """Causal attention on [tokens, heads, head size], with each key and value once."""
+
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None

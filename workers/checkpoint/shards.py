@@ -188,7 +188,10 @@ class ShardWriter:
         except (dcp.CheckpointException, Exception) as error:
             # CheckpointException is only a BaseException.
             # torch reports a full disk as an "unexpected pos" in its archive.
-            cause = "No space left on device." if _is_full(folder.parent) else cause_of(error)
+            cause = cause_of(error)
+            with suppress(OSError):
+                if shutil.disk_usage(folder.parent).free < 2**20:
+                    cause = "No space left on device."
             shutil.rmtree(folder, ignore_errors=True)
             log.warning(
                 "warning: A checkpoint could not be written in %s: %s The earlier ones are "
@@ -208,12 +211,6 @@ def _file_sizes(shards: Path) -> dict[Path, int]:
         file = shards / item.relative_path
         sizes[file] = max(sizes.get(file, 0), item.offset + item.length)
     return sizes
-
-
-def _is_full(folder: Path) -> bool:
-    with suppress(OSError):
-        return shutil.disk_usage(folder).free < 2**20
-    return False
 
 
 def cause_of(error: BaseException) -> str:

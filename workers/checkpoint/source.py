@@ -11,11 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    rename_source_key,
     revert_weight_conversion,
 )
 
@@ -24,7 +20,7 @@ from rollout.models.files import description_files
 from rollout.models.meta_model import read_architecture, stored_tensors
 from rollout.tokenizer import Tokenizer
 from workers.models.loading import block_number
-from workers.models.weight_files import WeightFiles
+from workers.models.weight_files import LoaderRules, WeightFiles
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -119,19 +115,15 @@ def _source_names(
     The meta model also learns which of transformers' conversions these files need, so that it
     reverts only those.
     """
-    mapping, state = get_model_conversion_mapping(meta_model), meta_model.state_dict(keep_vars=True)
-    renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
-    converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+    rules = LoaderRules(meta_model)
     first_names = {id(tensor): name for name, tensor in stored_tensors(meta_model).items()}
     renamed: dict[str, list[str]] = defaultdict(list)
     converted: dict[str, list[str]] = defaultdict(list)
     for key in keys:
-        name, converter = rename_source_key(
-            key, renamings, converters, meta_model.base_model_prefix, state
-        )
-        if name not in state:
+        name, converter = rules.rename(key)
+        if name not in rules.state:
             name, converter = key, None
-        if name in state:  # The files may hold a tied tensor under both of its names.
-            (converted if converter else renamed)[first_names[id(state[name])]].append(key)
-    meta_model._weight_conversions = [entry for entry in mapping if entry.was_used()]
+        if name in rules.state:  # The files may hold a tied tensor under both of its names.
+            (converted if converter else renamed)[first_names[id(rules.state[name])]].append(key)
+    meta_model._weight_conversions = [entry for entry in rules.mapping if entry.was_used()]
     return dict(renamed), dict(converted)

@@ -15,18 +15,22 @@ from torch import Tensor, nn
 from workers.experts.grouped import run_experts
 from workers.runtime.rounding import round_without_bias
 
+ADAPTER_NAME = "default"
 SIDES = ("lora_A", "lora_B")
 
 
 class MatrixAdapter:
-    """The adapter that peft's `ParamWrapper` puts on one parameter of a module."""
+    """The adapter of a module's plain matrix, which is a router's weight.
 
-    def __init__(self, wrapper_name: str, wrapper: Any, scaling: float) -> None:
+    peft's `all-linear` includes routers, although they are no linear layers.
+    """
+
+    def __init__(self, wrapper_name: str, wrapper: Any) -> None:
         self.wrapper = wrapper
         self.module = wrapper.get_base_layer()
         self.module_name = wrapper_name.replace(".base_layer", "")
         self._name = wrapper.parameter_name
-        self._scaling = scaling
+        self._scaling = wrapper.scaling[ADAPTER_NAME]
         self.target = f"{self.module_name}.{self._name}"
 
     @property
@@ -63,10 +67,26 @@ class MatrixAdapter:
             tensors[self.target] = merged.detach()
 
     def _adapted_forward(self) -> Callable[..., Any]:
-        raise NotImplementedError
+        return functools.partial(self._route, self.module.forward)
+
+    def _route(self, forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Run the router on the weight that the engine has, so both choose the same experts."""
+        if not self.module.lora_scaling[self._name]:
+            return forward(*args, **options)
+        # An attribute of the instance hides the parameter, which FSDP manages, without replacing
+        # it.
+        vars(self.module)["weight"] = self._merged(self.module.weight, *map(self.matrix, SIDES))
+        try:
+            return forward(*args, **options)
+        finally:
+            del vars(self.module)["weight"]
 
     def _merged(self, base: Tensor, down: Tensor, up: Tensor) -> Tensor:
-        raise NotImplementedError
+        """Return the rounded sum, with the gradient of the exact one."""
+        down, up = (matrix.to(base.dtype).float() for matrix in (down, up))
+        exact = torch.addmm(base.float(), up, down, alpha=self._scaling)
+        rounded = round_without_bias(exact.detach(), base.dtype, self.target)
+        return rounded + (exact - exact.detach()).to(base.dtype)
 
 
 class ExpertAdapter(MatrixAdapter):
@@ -94,29 +114,3 @@ class ExpertAdapter(MatrixAdapter):
             exact = torch.addmm(*(matrix.float() for matrix in matrices), alpha=self._scaling)
             merged[number] = round_without_bias(exact, base.dtype, f"{self.target}.{number}")
         return merged
-
-
-class RouterAdapter(MatrixAdapter):
-    """The adapter of a router, which peft's `all-linear` includes although it is no such layer."""
-
-    def _adapted_forward(self) -> Callable[..., Any]:
-        return functools.partial(self._route, self.module.forward)
-
-    def _route(self, forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        """Run the router on the weight that the engine has, so both choose the same experts."""
-        if not self.module.lora_scaling[self._name]:
-            return forward(*args, **options)
-        # An attribute of the instance hides the parameter, which FSDP manages, without replacing
-        # it.
-        vars(self.module)["weight"] = self._merged(self.module.weight, *map(self.matrix, SIDES))
-        try:
-            return forward(*args, **options)
-        finally:
-            del vars(self.module)["weight"]
-
-    def _merged(self, base: Tensor, down: Tensor, up: Tensor) -> Tensor:
-        """Return the rounded sum, with the gradient of the exact one."""
-        down, up = (matrix.to(base.dtype).float() for matrix in (down, up))
-        exact = torch.addmm(base.float(), up, down, alpha=self._scaling)
-        rounded = round_without_bias(exact.detach(), base.dtype, self.target)
-        return rounded + (exact - exact.detach()).to(base.dtype)

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.nn.functional import grouped_mm, pad
+
+from workers.runtime.rounding import local_part
 
 # A grouped product needs rows that are multiples of 16 bytes.
 ALIGNMENT = 8
@@ -26,7 +27,7 @@ def run_experts(
     `top_k_index` counts from this rank's first expert. If some lie on other ranks, `choices` says
     how many do not.
     """
-    held = len(_local(experts.down_proj))
+    held = len(local_part(experts.down_proj))
     indices = top_k_index.where((top_k_index >= 0) & (top_k_index < held), held).flatten()
     order = indices.argsort(stable=True)[:choices]
     expert_of_row, token_of_row = indices[order], order // top_k_index.shape[1]
@@ -35,41 +36,31 @@ def run_experts(
     )
 
     def project(inputs: Tensor, name: str) -> Tensor:
-        weight = _local(getattr(experts, name))
+        weight = local_part(getattr(experts, name))
         outputs = grouped_mm(inputs, weight if experts.is_transposed else weight.mT, offs=ends)
         if scaling := getattr(experts, "lora_scaling", {}).get(name):
-            down, up = _local(experts.lora_A[name]), _local(experts.lora_B[name])
+            down, up = local_part(experts.lora_A[name]), local_part(experts.lora_B[name])
             padding = -down.shape[1] % ALIGNMENT
             reduced = grouped_mm(inputs, pad(down, (0, 0, 0, padding)).mT, offs=ends)
             outputs = outputs + grouped_mm(scaling * reduced, pad(up, (0, padding)).mT, offs=ends)
         if experts.has_bias:
-            outputs = outputs + copy_rows(_local(getattr(experts, f"{name}_bias")), expert_of_row)
+            outputs = outputs + CopyRows.apply(
+                local_part(getattr(experts, f"{name}_bias")), expert_of_row
+            )
         return outputs
 
-    rows = copy_rows(hidden_states, token_of_row)
+    rows = CopyRows.apply(hidden_states, token_of_row)
     if experts.has_gate:
         rows = experts._apply_gate(project(rows, "gate_up_proj"))
     else:
         rows = experts.act_fn(project(rows, "up_proj"))
     rows = project(rows, "down_proj") * top_k_weights.flatten()[order, None]
-    return sum_rows(rows.to(hidden_states.dtype), token_of_row, len(hidden_states))
+    return SumRows.apply(rows.to(hidden_states.dtype), token_of_row, len(hidden_states))
 
 
-def copy_rows(rows: Tensor, index: Tensor) -> Tensor:
-    """Return `rows[index]`. The gradients of a row's copies are summed in fp32."""
-    return _CopyRows.apply(rows, index)
+class CopyRows(torch.autograd.Function):
+    """`rows[index]`, where the gradients of a row's copies are summed in fp32."""
 
-
-def sum_rows(rows: Tensor, index: Tensor, count: int) -> Tensor:
-    """Return `count` rows, each the sum in fp32 of the `rows` whose `index` names it."""
-    return _SumRows.apply(rows, index, count)
-
-
-def _local(weight: Tensor) -> Tensor:
-    return weight.to_local() if isinstance(weight, DTensor) else weight
-
-
-class _CopyRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
         ctx.index, ctx.count = index, len(rows)
@@ -77,13 +68,14 @@ class _CopyRows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return sum_rows(grads[0], ctx.index, ctx.count), None
+        return SumRows.apply(grads[0], ctx.index, ctx.count), None
 
 
-class _SumRows(torch.autograd.Function):
-    """A sum that, unlike `index_add`, saves no tensor.
+class SumRows(torch.autograd.Function):
+    """`count` rows, each the sum in fp32 of the `rows` whose `index` names it.
 
-    So gradient checkpointing need not repeat it, or the exchange before it.
+    Unlike `index_add` it saves no tensor, so gradient checkpointing need not repeat it, or the
+    exchange before it.
     """
 
     @staticmethod

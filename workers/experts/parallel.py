@@ -5,7 +5,7 @@ back.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,18 +15,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.functional import pad
 
-from workers.experts.grouped import copy_rows, run_experts, sum_rows
+from workers.experts.grouped import CopyRows, SumRows, run_experts
 from workers.runtime.all_to_all import AllToAll
-
-
-class Traffic(NamedTuple):
-    """The sizes of one layer's exchange on one rank."""
-
-    sent: list[int]
-    """The number of tokens that go to each rank."""
-    received: list[int]
-    choices: int
-    """How often the tokens that arrive have chosen one of this rank's experts."""
 
 
 def shard_experts(experts: Any, mesh: DeviceMesh, options: dict[str, Any]) -> None:
@@ -64,7 +54,7 @@ def run_on_their_ranks(
     # Indices travel beside the weights, which saves a collective. fp32 holds them exactly.
     routes = torch.cat([top_k_weights.float(), top_k_index.float()], dim=1)
     rows, routes = (
-        AllToAll.apply(copy_rows(per_token, travelling), sent, received, group)
+        AllToAll.apply(CopyRows.apply(per_token, travelling), sent, received, group)
         for per_token in (hidden_states, routes)
     )
     # Every rank needs the same backward pass. A row of weight 0 for its first expert gives it that.
@@ -73,17 +63,19 @@ def run_on_their_ranks(
     weights, indices = routes.chunk(2, dim=1)
     indices = indices.long() - (held * dist.get_rank(group) if choices else 0)
     sums = run_experts(experts, rows, indices, weights.to(top_k_weights.dtype), max(choices, 1))
-    returned = AllToAll.apply(sums[: sum(received)], received, sent, group)
-    return sum_rows(returned, travelling, tokens)
+    return SumRows.apply(
+        AllToAll.apply(sums[: sum(received)], received, sent, group), travelling, tokens
+    )
 
 
-def agree_on_traffic(choices_by_rank: Tensor, group: Any) -> Traffic:
+def agree_on_traffic(choices_by_rank: Tensor, group: Any) -> tuple[list[int], list[int], int]:
     """Exchange the sizes, given how many experts each token has on each rank.
 
-    This waits for the device.
+    Return the tokens for each rank, those from each rank, and how often the latter have chosen one
+    of this rank's experts. This waits for the device.
     """
     outgoing = torch.stack([(choices_by_rank > 0).sum(1), choices_by_rank.sum(1)], dim=1)
     incoming = torch.empty_like(outgoing)
     dist.all_to_all_single(incoming, outgoing, group=group)
     sent, _, received, choices = torch.cat([outgoing, incoming], dim=1).T.tolist()
-    return Traffic(sent, received, sum(choices))
+    return sent, received, sum(choices)

@@ -24,12 +24,10 @@ from rollout.models.files import ADAPTER_SETTINGS
 from rollout.models.meta_model import text_only_name
 from rollout.models.specs import spec_of
 from rollout.models.vision import towers, vision_tower
-from workers.experts.adapter import SIDES, ExpertAdapter, MatrixAdapter, RouterAdapter
+from workers.experts.adapter import ADAPTER_NAME, SIDES, ExpertAdapter, MatrixAdapter
 from workers.models.adapter_files import PREFIX, WEIGHTS_FILE, StoredAdapter
 from workers.models.adapter_fit import fitted
 from workers.runtime.rounding import round_without_bias
-
-ADAPTER_NAME = "default"
 
 
 class Adapter:
@@ -87,7 +85,10 @@ class Adapter:
             if isinstance(layer, ParamWrapper)
         }
         self._on_matrices = {
-            name: _matrix_adapter(name, wrapper) for name, wrapper in wrappers.items()
+            name: (MatrixAdapter if layer.parameter_name == "weight" else ExpertAdapter)(
+                name, layer
+            )
+            for name, layer in wrappers.items()
         }
         self.parameter_count = sum(
             matrix.weight.numel() for _, matrix in _matrices(self._layers | wrappers)
@@ -193,11 +194,6 @@ class Adapter:
                 raise stored.wrong_model_error(
                     f"its {name}.{side} has the shape {found}, and this model needs {needed}"
                 )
-
-
-def _matrix_adapter(name: str, wrapper: Any) -> MatrixAdapter:
-    kind = RouterAdapter if wrapper.parameter_name == "weight" else ExpertAdapter
-    return kind(name, wrapper, wrapper.scaling[ADAPTER_NAME])
 
 
 def _matrices(layers: dict[str, Any]) -> Iterator[tuple[str, nn.Linear]]:

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from rollout.models.meta_model import text_only_name
 from workers.experts.adapter import ExpertAdapter
 from workers.models.adapter_files import Factors, StoredAdapter
+from workers.models.weight_files import LoaderRules
 
 WRAPPED = ".base_layer"
 EXPERT_NUMBER = re.compile(r"\.(\d+)\.\w+$")
@@ -58,26 +57,20 @@ def fitted(
     return found
 
 
-class _LiveNames:
+class _LiveNames(LoaderRules):
     """A translation of stored parameter names, by the rules of transformers' loader."""
 
     def __init__(self, network: Any) -> None:
-        self.state = network.state_dict(keep_vars=True)
-        self._prefix = network.base_model_prefix
+        super().__init__(network)
         self._known = {text_only_name(name): name for name in self.state}
         self._known |= {name: name for name in self.state}
-        mapping = get_model_conversion_mapping(network)
-        self._renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
-        self._converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
 
     def of(self, name: str) -> tuple[str, _Part | None]:
         """Return a parameter's live name, and its place if the live one fuses several."""
         if name in self._known:
             return self._known[name], None
-        live, pattern = rename_source_key(
-            name, self._renamings, self._converters, self._prefix, self.state
-        )
-        for sources in (converter.source_patterns for converter in self._converters):
+        live, pattern = self.rename(name)
+        for sources in (converter.source_patterns for converter in self.converters):
             if pattern in sources:
                 return self._known.get(live, live), _Part(sources.index(pattern), len(sources))
         return self._known.get(live, live), None

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -92,11 +92,7 @@ def load_sharded(
 def file_weights(
     meta_model: Any, folder: Path, adapter: Adapter | None, checkpoint_names: bool
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield the stored tensors of the model in `folder`, block by block, merged with the adapter.
-
-    With `checkpoint_names`, tensors have the names and layout of Hugging Face's files, not those of
-    the live model.
-    """
+    """Yield the tensors of the model in `folder` as `plain_tensors` does, a block at a time."""
     for part in loaded_parts(meta_model, folder, adapter):
         loaded = {
             id(tensor) for tensor in part.state_dict(keep_vars=True).values() if not tensor.is_meta
@@ -106,10 +102,7 @@ def file_weights(
             for name, tensor in stored_tensors(meta_model).items()
             if id(tensor) in loaded
         }
-        tensors = adapter.merge(tensors) if adapter else tensors
-        if checkpoint_names:
-            tensors = revert_weight_conversion(meta_model, tensors)
-        yield from tensors.items()
+        yield from plain_tensors(meta_model, tensors, adapter, checkpoint_names)
         part.to("meta")
 
 
@@ -147,6 +140,18 @@ def loaded_parts(network: Any, folder: Path, adapter: Adapter | None) -> Iterato
         )
     attach(network)
     yield network
+
+
+def plain_tensors(
+    network: Any, block: dict[str, torch.Tensor], adapter: Adapter | None, checkpoint_names: bool
+) -> Iterable[tuple[str, torch.Tensor]]:
+    """Return a block's unsharded tensors with the adapter merged in.
+
+    With `checkpoint_names`, they have the names and layout of Hugging Face's files, not those of
+    the live model.
+    """
+    block = adapter.merge(block) if adapter else block
+    return (revert_weight_conversion(network, block) if checkpoint_names else block).items()
 
 
 def blocks_of(network: Any) -> list[nn.Module]:

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from config.errors import UserError
 from config.schema import ROLLOUT, ULYSSES, FrozenFsdpConfig, FsdpConfig
@@ -25,13 +24,13 @@ from workers.experts.routing import Routing
 from workers.models.adapter import Adapter
 from workers.models.distillation_head import TeacherOutputs
 from workers.models.eager_layers import use_eager_layers
-from workers.models.loading import add_value_head, load_sharded, stored_blocks
+from workers.models.loading import add_value_head, load_sharded, plain_tensors, stored_blocks
 from workers.models.probe import check_head, check_replay, enable_packing, uses_every_layer
 from workers.models.token_model import Outputs, PolicyModel, RewardModel, TokenModel, ValueModel
 from workers.roles import Role
 from workers.runtime.device import Device
 from workers.runtime.pinned_memory import HostBuffers
-from workers.runtime.rounding import dither
+from workers.runtime.rounding import dither, local_part
 
 CHOICES = "routed_experts"
 FILLER = Batch.of_rows([([0], [0, 0])])
@@ -103,7 +102,8 @@ class ShardedModel:
             # Only the reentrant kind needs that of frozen embeddings.
             module.network.disable_input_require_grads()
         if self._is_on(role.fsdp.use_torch_compile):
-            module.use_compiler(device.compiler)
+            module.compiler = device.compiler
+            device.compiler.attach(module.network)
         elif not device.is_gpu:
             use_eager_layers(module.network)
 
@@ -143,10 +143,7 @@ class ShardedModel:
             for name, weight in self.module.network.named_parameters()
             if weight.requires_grad or not trainable_only
         }
-        shards = [
-            weight.to_local() if isinstance(weight, DTensor) else weight
-            for weight in weights.values()
-        ]
+        shards = list(map(local_part, weights.values()))
         is_bad = torch.stack(torch._foreach_norm(shards, 2, torch.float32)).isfinite().logical_not()
         counts = is_bad.to(self.device.torch_device, torch.int32)
         dist.all_reduce(counts)
@@ -172,7 +169,7 @@ class ShardedModel:
     def _adapter_shards(self) -> list[Tensor]:
         self.reshard()
         weights = self.adapter.weights().values() if self.adapter else ()
-        return [weight.to_local() if isinstance(weight, DTensor) else weight for weight in weights]
+        return list(map(local_part, weights))
 
     def _set_adapter(self, values: list[Tensor]) -> None:
         for shard, value in zip(self._adapter_shards(), values, strict=True):
@@ -183,12 +180,11 @@ class ShardedModel:
 
         Under LoRA, the base weights are not among them.
         """
-        tensors = stored_tensors(self.module.network)
         # An adapter's part in a tower is frozen in a run on text, but an earlier run may have
         # trained it.
         return {
             name: tensor
-            for name, tensor in tensors.items()
+            for name, tensor in stored_tensors(self.module.network).items()
             if tensor.requires_grad or ".lora_" in name or not self.adapter
         }
 
@@ -256,22 +252,15 @@ class ShardedModel:
 
         The shards may be offloaded.
         """
-        network = self.module.network
-        for block in stored_blocks(network):
-            tensors = {
-                name: self._gather(tensor, self.device.dtype) for name, tensor in block.items()
-            }
-            tensors = self.adapter.merge(tensors) if self.adapter else tensors
-            yield from (
-                revert_weight_conversion(network, tensors) if checkpoint_names else tensors
-            ).items()
+        for block in stored_blocks(self.module.network):
+            tensors = {name: self._gather(part, self.device.dtype) for name, part in block.items()}
+            yield from plain_tensors(self.module.network, tensors, self.adapter, checkpoint_names)
 
     def full_adapter(self) -> dict[str, Tensor]:
         """Return the adapter's weights, if there are any, in fp32 and in host memory."""
-        weights = self.adapter.weights() if self.adapter else {}
         return {
             name: self._gather(shard, torch.float32).to("cpu", copy=True)
-            for name, shard in weights.items()
+            for name, shard in (self.adapter.weights() if self.adapter else {}).items()
         }
 
     def move_to(self, device: torch.device) -> None:

@@ -45,10 +45,6 @@ class TokenModel(nn.Module):
         text_config = self.network.base_model.config.get_text_config()
         text_config._attn_implementation = PACKED_ATTENTION if kernel else self._stock_attention
 
-    def use_compiler(self, compiler: Compiler) -> None:
-        self.compiler = compiler
-        compiler.attach(self.network)
-
     def hidden_states(self, packed: PackedSequence) -> Tensor:
         """Return the last hidden state before each trained token."""
         return gather_targets(self._run_backbone(packed), packed)

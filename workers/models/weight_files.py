@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from config.errors import UserError, first_line
 from rollout.models.files import quantization_of, weight_files
@@ -16,6 +18,21 @@ MXFP4_VALUES, MXFP4_SCALES = "_blocks", "_scales"
 MXFP4_AXES = 4  # They count experts, outputs, blocks and the bytes of a block.
 FP8_SCALES = ("_scale_inv", "_scale")
 ACTIVATION_SCALES = ("activation_scale", ".input_scale", ".k_scale", ".v_scale")
+
+
+class LoaderRules:
+    """The rules by which transformers' loader turns stored names into those of a live model."""
+
+    def __init__(self, network: Any) -> None:
+        self.state = network.state_dict(keep_vars=True)
+        self.mapping = get_model_conversion_mapping(network)
+        self.converters = [entry for entry in self.mapping if isinstance(entry, WeightConverter)]
+        self._renamings = [entry for entry in self.mapping if isinstance(entry, WeightRenaming)]
+        self._prefix = network.base_model_prefix
+
+    def rename(self, name: str) -> tuple[str, str | None]:
+        """Return the live name, and the pattern of a converter that the stored one matches."""
+        return rename_source_key(name, self._renamings, self.converters, self._prefix, self.state)
 
 
 class WeightFiles(ExitStack):

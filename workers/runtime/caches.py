@@ -29,11 +29,14 @@ def use_writable_caches() -> list[Finding]:
         return [Finding("caches", "pass", "The kernel caches are writable.")]
     fallback = _private_folder()
     os.environ.update({name: str(fallback / name.lower()) for name in read_only})
-    text = (
-        f"Cannot write to {', '.join(map(str, read_only.values()))}, so kernels are cached in "
-        f"{fallback}. To choose the place, set {', '.join(read_only)}."
-    )
-    return [Finding("caches", "warn", text)]
+    return [
+        Finding(
+            "caches",
+            "warn",
+            f"Cannot write to {', '.join(map(str, read_only.values()))}, so kernels are cached in "
+            f"{fallback}. To choose the place, set {', '.join(read_only)}.",
+        )
+    ]
 
 
 def _private_folder() -> Path:

@@ -23,7 +23,7 @@ from workers.runtime.compilation import Compiler
 
 GIB = 2**30
 EXPANDABLE_SEGMENTS = "expandable_segments:True"
-# The side of the square matrices that `measure_flops` multiplies.
+# The side of the square matrices that `Device.flops` multiplies.
 MATRIX_SIZES = {"cuda": 8192, "cpu": 1024}
 # On a GPU this is about one transformer block, so that latency counts as little as it does in
 # training.
@@ -104,7 +104,13 @@ class Device:
     @cached_property
     def flops(self) -> float:
         """The measured speed of a matrix product on this device, in FLOP/s."""
-        return measure_flops(self.torch_device, self.dtype)
+        size = MATRIX_SIZES[self.torch_device.type]
+        random = torch.Generator(self.torch_device)
+        matrix = torch.randn(
+            size, size, dtype=self.dtype, device=self.torch_device, generator=random
+        )
+        seconds = timeit.repeat(lambda: (matrix @ matrix.T)[0, 0].item(), number=1, repeat=5)
+        return 2 * size**3 / min(seconds)
 
     @cached_property
     def compiler(self) -> Compiler:
@@ -189,11 +195,3 @@ def require_device(kind: str) -> None:
             f"torch cannot use a GPU on {socket.gethostname()}. "
             f"{causes or 'Check nvidia-smi there.'} To train without one, set trainer.device=cpu."
         )
-
-
-def measure_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """Return the FLOP/s of the fastest of a few large matrix products."""
-    size = MATRIX_SIZES[device.type]
-    matrix = torch.randn(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
-    seconds = timeit.repeat(lambda: (matrix @ matrix.T)[0, 0].item(), number=1, repeat=5)
-    return 2 * size**3 / min(seconds)

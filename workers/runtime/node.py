@@ -60,11 +60,14 @@ def prepare_node(device: str, may_use_vllm: bool, marker: Path, timeout_s: float
         findings.append(check_compiler(timeout_s))
     uses_nccl = device == "cuda" and int(os.environ["WORLD_SIZE"]) > 1
     if uses_nccl and (size := shutil.disk_usage("/dev/shm").total) < SMALL_SHARED_MEMORY:
-        text = (
-            f"/dev/shm holds {size >> 20} MiB, too little for NCCL. Start the container with "
-            "--shm-size=16g."
+        findings.append(
+            Finding(
+                "shared memory",
+                "warn",
+                f"/dev/shm holds {size >> 20} MiB, too little for NCCL. Start the container with "
+                "--shm-size=16g.",
+            )
         )
-        findings.append(Finding("shared memory", "warn", text))
     deadline = time.monotonic() + MARKER_WAIT_FRACTION * timeout_s
     while not os.access(marker, os.F_OK) and time.monotonic() < deadline:
         time.sleep(0.5)
@@ -118,13 +121,14 @@ def check_flash_attn(timeout_s: float) -> Finding:
     cause = next(
         (cause for text, cause in FLASH_ATTN_CAUSES.items() if text in error), "it fails its probe"
     )
-    text = (
+    return Finding(
+        "flash-attn",
+        "warn",
         f"{name} does not work with torch {gpus.torch} (CUDA {gpus.torch_cuda or 'absent'}): "
         f"{cause} ({error}). Training uses torch's kernel. Remove it with `pip uninstall "
         "flash-attn`, or rebuild it with `FLASH_ATTENTION_FORCE_BUILD=TRUE pip install "
-        "--no-build-isolation --no-cache-dir flash-attn`."
+        "--no-build-isolation --no-cache-dir flash-attn`.",
     )
-    return Finding("flash-attn", "warn", text)
 
 
 def check_compiler(timeout_s: float) -> Finding:
@@ -133,8 +137,11 @@ def check_compiler(timeout_s: float) -> Finding:
     instead = "or set actor_rollout_ref.rollout.name=hf"
     candidates = map(shutil.which, (os.environ.get("CC", ""), "gcc", "clang"))
     if not (compiler := next(filter(None, candidates), None)):
-        fix = "Install gcc, load its module, point CC at one"
-        return Finding("compiler", "fail", f"{need} a C compiler. {fix}, {instead}.")
+        return Finding(
+            "compiler",
+            "fail",
+            f"{need} a C compiler. Install gcc, load its module, point CC at one, {instead}.",
+        )
     include = sysconfig.get_path("include", "posix_prefix")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "probe.c").write_text("#include <Python.h>\nint probe(void) { return 0; }\n")

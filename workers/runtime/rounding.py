@@ -20,10 +20,15 @@ INTERVAL = 2**16
 SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of a tensor, or all of one that is not sharded."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 @torch.no_grad()
 def dither(weight: Tensor, name: str) -> Tensor:
     """Move an fp32 tensor's values by less than half an interval each, in place, and return it."""
-    values = weight.to_local() if isinstance(weight, DTensor) else weight
+    values = local_part(weight)
     noise = _noise(weight, name)
     # The noise is added to the magnitude's bits, which must not fall below zero.
     noise.masked_fill_((values < SMALLEST_NORMAL) & (values > -SMALLEST_NORMAL), 0)
@@ -40,9 +45,8 @@ def round_without_bias(exact: Tensor, dtype: torch.dtype, name: str) -> Tensor:
 def starting_compensation(weight: Tensor, name: str) -> Tensor:
     """Return the Kahan compensation that dithers a bf16 weight."""
     offset = dither(weight.float(), name).sub_(weight)
-    values = offset.to_local() if isinstance(offset, DTensor) else offset
     # Rounding away from zero could reach the interval's end, and so change the weight.
-    values.view(torch.int32).bitwise_and_(-INTERVAL)
+    local_part(offset).view(torch.int32).bitwise_and_(-INTERVAL)
     return offset.to(weight.dtype)
 
 

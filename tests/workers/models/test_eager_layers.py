@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.support.models import architecture
 from workers.attention.kernels import Scores, sdpa_kernel
-from workers.attention.shared_context import shared_context_attention
+from workers.attention.shared_context import SharedContextAttention
 from workers.batching.packing import Segments
 from workers.models.eager_layers import use_eager_layers
 
@@ -100,7 +100,7 @@ def test_attention_to_a_shared_context_equals_attention_to_copies_of_it(tree):
     expected = sdpa_kernel(
         query, key[segments.key_index], value[segments.key_index], segments, Scores(0.7)
     )
-    actual, upstream = shared_context_attention(*inputs, segments, 0.7), torch.randn_like(query)
+    actual, upstream = SharedContextAttention.apply(*inputs, segments, 0.7), torch.randn_like(query)
     results = [
         (output, *torch.autograd.grad(output, inputs, upstream)) for output in (actual, expected)
     ]
