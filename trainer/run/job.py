@@ -65,7 +65,7 @@ class Job:
     worker_class: type[ColocatedWorker]
 
     def __post_init__(self) -> None:
-        roles = roles_of(self.config)
+        self.roles = roles = roles_of(self.config)
         # This downloads each once, not on every rank.
         folders = {name: role.folder() for name, role in roles.items()}
         self.fingerprints = {name: fingerprint(folders[name]) for name in trained_roles(roles)}
@@ -92,7 +92,7 @@ class Job:
                 model = self.folder.model_at(step)
                 log.info("This run has finished, at step %d. Its model is in %s", step, model)
                 return
-            raise_problems(resume_problems(self.start, self.config, self.fingerprints))
+            raise_problems(resume_problems(self.start, self.config, self.roles, self.fingerprints))
             announce_resume(self.start, self.config, changes)
         is_deliberate = self.config.trainer.resume_mode == "resume_path"
         if self.is_continued:

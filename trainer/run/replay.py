@@ -47,7 +47,7 @@ def replay(config: Config, worker_class: type[ColocatedWorker]) -> None:
     )
     if checkpoint:
         fingerprints = {name: fingerprint(role.folder()) for name, role in trained.items()}
-        raise_problems(resume_problems(checkpoint, config, fingerprints))
+        raise_problems(resume_problems(checkpoint, config, roles, fingerprints))
     _announce(checkpoint, first.step)
     workload = Workload(float(first.episodes.prompt_lengths.mean()))
     with RunFolder(config) as folder:

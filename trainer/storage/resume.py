@@ -7,12 +7,13 @@ from pathlib import Path
 
 from config.errors import UserError
 from config.log import log
-from config.schema import MODEL, Config
+from config.schema import ACTOR_ROLE, Config
 from config.secrets import resolved
 from config.show import stored_settings
 from rollout.models.files import weight_files
 from tandem_internal.paths import MODEL_FOLDER, by_step
 from trainer.storage.checkpoint import LATEST, Checkpoint, DamagedCheckpointError
+from workers.roles import Roles
 
 START_OVER = (
     "Set trainer.resume_mode=disable to start over, which sets the old run aside, or use another "
@@ -47,7 +48,7 @@ def starting_checkpoint(
     if trainer.resume_mode == "disable":
         return None
     if trainer.resume_mode == "auto":
-        if by_step(folder / "actor"):
+        if by_step(folder / ACTOR_ROLE):
             raise UserError(
                 f"{folder}/actor holds models of an early verl or TinyZero, which saved no "
                 "optimizer. Start from one of them with actor_rollout_ref.model.path, in a new "
@@ -90,7 +91,7 @@ def newest_checkpoint(
         except DamagedCheckpointError as error:
             log.warning("warning: The checkpoint of step %d is skipped, since %s.", step, error)
             continue
-        if checkpoint.holds_weights_of("actor") or is_finished(checkpoint):
+        if checkpoint.holds_weights_of(ACTOR_ROLE) or is_finished(checkpoint):
             return checkpoint
         model_only.append(checkpoint)
     if folders and not model_only:
@@ -99,12 +100,12 @@ def newest_checkpoint(
 
 
 def resume_problems(
-    checkpoint: Checkpoint, config: Config, fingerprints: dict[str, str]
+    checkpoint: Checkpoint, config: Config, roles: Roles, fingerprints: dict[str, str]
 ) -> Iterator[str]:
     """Yield each reason why this config and these starting models do not fit the checkpoint."""
     earlier = stored_settings(checkpoint.record.config)
     for role, current_fingerprint in fingerprints.items():
-        section = "critic.model" if role == "critic" else MODEL
+        section = roles[role].keys.model
         key = f"{section}.path"
         if not checkpoint.holds_weights_of(role):
             yield (
