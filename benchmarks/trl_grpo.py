@@ -9,6 +9,7 @@ import time
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import pyarrow.parquet as pq
 import torch
@@ -30,7 +31,6 @@ from benchmarks.workloads import (
     compute_score,
 )
 from rollout.engines.vllm.arguments import CPU_BLOCK_TOKENS
-from tandem_internal.machine import patched
 
 # TRL has no setting for these. Its vLLM would compute in the checkpoint's bf16, even on a CPU that
 # must emulate it.
@@ -146,7 +146,7 @@ def main() -> None:
         vllm_importance_sampling_correction=False,
     )
     rows = pq.read_table(options.folder / "train.parquet").to_pylist()
-    with patched(vllm_generation, "LLM", partial(LLM, **ENGINE_ARGUMENTS)):
+    with patch.object(vllm_generation, "LLM", partial(LLM, **ENGINE_ARGUMENTS)):
         trainer = GRPOTrainer(MODEL, reward, config, Dataset.from_list(rows))
     if DEVICE == "cpu":
         mend_sync_on_cpu(trainer)

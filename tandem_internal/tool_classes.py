@@ -7,25 +7,20 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 
-class OpenAIFunctionPropertySchema(BaseModel):
+class OpenAIFunctionPropertySchema(BaseModel, extra="allow"):
     """The JSON schema of one parameter."""
 
-    model_config = ConfigDict(extra="allow")
 
-
-class OpenAIFunctionParametersSchema(BaseModel):
+class OpenAIFunctionParametersSchema(BaseModel, extra="allow"):
     """The JSON schema of a function's parameters."""
 
-    model_config = ConfigDict(extra="allow")
 
-
-class OpenAIFunctionSchema(BaseModel):
+class OpenAIFunctionSchema(BaseModel, extra="allow"):
     """The name, description and JSON schema of a function that a model may call."""
 
-    model_config = ConfigDict(extra="allow")
     name: str
     description: str = ""
     parameters: dict[str, Any] | OpenAIFunctionParametersSchema = Field(

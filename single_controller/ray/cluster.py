@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import ray
@@ -23,7 +24,6 @@ from single_controller.ray.private_variables import withholding_secrets
 from tandem_internal.machine import (
     STOP_SIGNALS,
     environment_with,
-    patched,
     stop_signals_blocked,
     usable_cores,
     usable_memory,
@@ -62,7 +62,7 @@ def connect(**ray_init: Any) -> Iterator[None]:
     with ExitStack() as cleanup:
         options = cleanup.enter_context(withholding_secrets(options))
         # Ray would replace the handler of SIGTERM with one that exits at once.
-        with patched(ray._private.utils, "set_sigterm_handler", lambda handler: None):
+        with patch.object(ray._private.utils, "set_sigterm_handler", lambda handler: None):
             if address == "local":
                 with _deferring_stop_signals():
                     _start_private(options, cleanup)
@@ -172,7 +172,7 @@ def without_api_server() -> AbstractContextManager[Any]:
     Even without a dashboard, that server queries cloud metadata addresses, and Ray has no switch
     for that.
     """
-    return patched(Node, "start_api_server", lambda *args, **kwargs: None)
+    return patch.object(Node, "start_api_server", lambda *args, **kwargs: None)
 
 
 def _start_private(options: dict[str, Any], cleanup: ExitStack) -> None:
@@ -182,7 +182,7 @@ def _start_private(options: dict[str, Any], cleanup: ExitStack) -> None:
     cleanup.callback(_stop_private, set(psutil.Process().children()), folder)
     cleanup.enter_context(environment_with(PRIVATE_ENVIRONMENT))
     # Ray read RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER into this constant when it was imported.
-    cleanup.enter_context(patched(ray_constants, "ENABLE_RAY_CLUSTER", False))
+    cleanup.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
     with without_api_server(), stop_signals_blocked():
         try:
             ray.init(
@@ -212,7 +212,7 @@ def _stop_private(earlier_children: set[psutil.Process], folder: str) -> None:
             if any(folder in argument for argument in child.cmdline()):
                 started += [child, *child.children(recursive=True)]
     # They are shielded from the SIGTERM with which Ray would ask them to end.
-    with patched(subprocess.Popen, "terminate", subprocess.Popen.kill):
+    with patch.object(subprocess.Popen, "terminate", subprocess.Popen.kill):
         ray.shutdown()
     for process in started:
         with suppress(psutil.Error):

@@ -3,6 +3,7 @@
 import functools
 from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 from torch import Tensor
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
@@ -13,16 +14,16 @@ from vllm.model_executor.layers.fused_moe.routed_experts_capturer import (
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from tandem_internal.machine import patched
 
-
-def without_shared_memory() -> AbstractContextManager[None]:
+def without_shared_memory() -> AbstractContextManager[object]:
     """Make an engine that is built within this context run its tensor parallelism over gloo.
 
     vLLM's own shared-memory segments have fixed names, so a second job on the machine could not
     start.
     """
-    return patched(CpuCommunicator, "_all_group_ranks_share_shm_group_name", lambda self: False)
+    return patch.object(
+        CpuCommunicator, "_all_group_ranks_share_shm_group_name", lambda self: False
+    )
 
 
 def repack(model: Any) -> None:

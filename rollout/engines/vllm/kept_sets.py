@@ -8,6 +8,7 @@ those from the device without waiting, and hands each request its row without re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -15,10 +16,9 @@ from torch import Tensor
 
 from rollout.batch import Array
 from rollout.engines.bitmaps import kept_bitmaps
-from tandem_internal.machine import patched
 
 
-def returning_kept_sets(runner: Any) -> AbstractContextManager[None]:
+def returning_kept_sets(runner: Any) -> AbstractContextManager[object]:
     """Make the steps within this context return bitmaps."""
     if runner.vllm_config.use_v2_model_runner:
         from vllm.v1.worker.gpu.sample import sampler
@@ -38,7 +38,7 @@ def bitmaps_in(log_probs: Any) -> Array:
     return appended.view(np.int32)
 
 
-def _appending_bitmaps(owner: Any, name: str) -> AbstractContextManager[None]:
+def _appending_bitmaps(owner: Any, name: str) -> AbstractContextManager[object]:
     """Wrap the function that picks log-probs from the masked logits, its first argument."""
     gather: Callable[..., Any] = getattr(owner, name)
 
@@ -48,4 +48,4 @@ def _appending_bitmaps(owner: Any, name: str) -> AbstractContextManager[None]:
         bitmaps = kept_bitmaps(logits).view(ids.dtype)
         return gathered._replace(logprob_token_ids=torch.cat([ids, bitmaps], dim=1))
 
-    return patched(owner, name, gather_with_bitmaps)
+    return patch.object(owner, name, gather_with_bitmaps)
