@@ -136,10 +136,9 @@ def memory_report(config: Config) -> Iterator[str]:
     from trainer.memory.plan import Planner
     from trainer.memory.shape import shapes_of
 
-    trainer = config.trainer
-    devices = (trainer.n_gpus_per_node or 1) * trainer.nnodes
-    itemsize = 4 if trainer.precision == "fp32" else 2
-    hardware = Hardware(devices, 2**30 * (trainer.gpu_memory_gb or 0), itemsize)
+    devices = (config.trainer.n_gpus_per_node or 1) * config.trainer.nnodes
+    itemsize = 4 if config.trainer.precision == "fp32" else 2
+    hardware = Hardware(devices, 2**30 * (config.trainer.gpu_memory_gb or 0), itemsize)
     return report(Planner(roles_of, shapes_of(roles_of(config)), hardware), config)
 
 

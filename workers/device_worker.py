@@ -123,8 +123,7 @@ class DeviceWorker(Worker):
     @register(Dispatch.ONE_TO_ALL)
     def probe_kernels(self) -> list[Finding]:
         """Compare a matrix product and attention, forward and backward, with fp64 on the CPU."""
-        device = self.device
-        actual = _trial(device.torch_device, device.dtype)
+        actual = _trial(self.device.torch_device, self.device.dtype)
         expected = _trial(torch.device("cpu"), torch.float64)
         error = float((actual - expected).norm() / expected.norm())
         if not error < 0.05:  # A NaN fails too.
@@ -135,7 +134,7 @@ class DeviceWorker(Worker):
         findings = [
             Finding("kernels", "pass", "A matrix product and attention give the right values.")
         ]
-        if device.is_gpu:
+        if self.device.is_gpu:
             free, total = (size / GIB for size in torch.cuda.mem_get_info())
             if free < (1 - BUSY_FRACTION) * total:
                 findings.append(

@@ -21,14 +21,14 @@ def agent_findings(
     config: Config, schemas: Schemas | None, tokenizer: Tokenizer, is_launch: bool
 ) -> Iterator[Finding]:
     """Check that the agent loads, and that the chat template's tools and calls can be used."""
-    rollout, data, agent = config.rollout, config.data, config.rollout.agent
+    data, agent = config.data, config.rollout.agent
     if agent.is_custom:
         # Only these runs should import the web server.
         from rollout.environments.agents.handles import Launcher
 
         Launcher(agent, "", config.reward.startup_timeout_s).close()
         yield Finding("agents", "pass", "The agent can be started.")
-    if rollout.has_agents and agent.images and not ImageProcessing.of(tokenizer, data):
+    if config.rollout.has_agents and agent.images and not ImageProcessing.of(tokenizer, data):
         yield Finding(
             "agents",
             "fail",
@@ -64,7 +64,7 @@ def agent_findings(
         )
     call = written_call(tokenizer, variables)
     may_assume = is_launch or bool(data.system_prompt)
-    yield Finding("tools", *_judge_format(rollout.multi_turn.format, call, may_assume))
+    yield Finding("tools", *_judge_format(config.rollout.multi_turn.format, call, may_assume))
 
 
 def _judge_format(chosen: str | None, call: str | None, may_assume: bool) -> tuple[Status, str]:

@@ -24,13 +24,13 @@ LAST_RESORT = (
 
 def report(planner: Planner, config: Config) -> Iterator[str]:
     """Yield the doctor's memory report: the estimate by phase, the chosen settings, and advice."""
-    plan, hardware = planner.fastest(config), planner.hardware
+    plan = planner.fastest(config)
     estimate = planner.estimate(plan)
-    devices = f"{hardware.devices} device(s)"
+    devices = f"{planner.hardware.devices} device(s)"
     if config.has_separate_engines:
         devices += f" that train and {config.rollout.devices} that generate, each"
-    yield f"An estimate for {devices} of {hardware.memory / GIB:g} GiB, in GiB:"
-    per_node = hardware.devices // config.trainer.nnodes
+    yield f"An estimate for {devices} of {planner.hardware.memory / GIB:g} GiB, in GiB:"
+    per_node = planner.hardware.devices // config.trainer.nnodes
     host = {name: size * per_node for name, size in estimate.host_bytes().items()}
     for phase, parts in (estimate.phases() | {"host, per node": host}).items():
         listed = ", ".join(

@@ -82,12 +82,11 @@ class ModelMemory:
         elsewhere = shape.expert_parameters - shape.expert_parameters // fsdp.expert_ranks
         self._gathered_block = shape.block_parameters - elsewhere
         self._gathered_model = shape.parameters - shape.expert_layers * elsewhere
-        is_lora = role.model.uses_lora
-        in_bf16 = isinstance(fsdp, FsdpConfig) and fsdp.trains_in_bf16 and not is_lora
-        trainable = shape.adapter_parameters if is_lora else shape.parameters
+        in_bf16 = isinstance(fsdp, FsdpConfig) and fsdp.trains_in_bf16 and not role.model.uses_lora
+        trainable = shape.adapter_parameters if role.model.uses_lora else shape.parameters
         self._trained = 0 if role.frozen else trainable
         self._master_itemsize = 2 if in_bf16 else FP32
-        frozen = shape.parameters if is_lora or role.frozen else 0
+        frozen = shape.parameters if role.model.uses_lora or role.frozen else 0
         total = frozen * hardware.itemsize + self._trained * self._master_itemsize
         self.weights = total / self._ranks
         # Two moments and the Kahan compensation in bf16, or two moments in fp32.
@@ -180,14 +179,13 @@ class ModelMemory:
 
     def _sent_for_weights(self) -> float:
         """Return the bytes that a rank sends for weights and gradients, at any micro-batch size."""
-        shape = self._shape
         per_weight: float = (
             0 if self._keeps_weights else self._itemsize * (2 if self.role.training else 1)
         )
         if self.role.training and not self._keeps_gradients:
-            per_weight += FP32 * self._trained / shape.parameters
-        in_experts = shape.expert_layers * shape.expert_parameters
-        dense = (shape.parameters - in_experts) * (1 - 1 / self._ranks)
+            per_weight += FP32 * self._trained / self._shape.parameters
+        in_experts = self._shape.expert_layers * self._shape.expert_parameters
+        dense = (self._shape.parameters - in_experts) * (1 - 1 / self._ranks)
         experts = in_experts * (1 / self.role.fsdp.expert_ranks - 1 / self._ranks)
         return per_weight * (dense + experts)
 
@@ -249,11 +247,11 @@ class Estimate:
         self._config = config
         self._hardware = hardware
         actor = shapes[ACTOR_ROLE]
-        self._models = {
+        self.models = {
             name: ModelMemory(role, shapes[name], config, hardware)
             for name, role in loaded_roles(roles).items()
         }
-        self.resident = sum(model.resident for model in self._models.values())
+        self.resident = sum(model.resident for model in self.models.values())
         """The bytes that the models keep on the device while all of them are idle."""
         in_blocks = actor.parameters - actor.root_parameters
         in_fp8 = in_blocks if config.rollout.quantization else 0
@@ -288,27 +286,26 @@ class Estimate:
 
         Where several models have a phase, it is that of the largest.
         """
-        config = self._config
         engine = max(self._engine_allowance, self.engine_bytes(1))
         weights = {"engine weights": self.engine_weights}
         generating = weights | {"cache and workspace": engine - self.engine_weights}
         idle = {"idle models": self.resident}
         gathered = {"gathered weights": 2 * self._hardware.itemsize * self._largest_fsdp_unit}
         phases: dict[str, Parts] = {}
-        if config.has_separate_engines:
+        if self._config.has_separate_engines:
             buckets = {"buckets": self.bucket_bytes}
             phases = {"generation": generating | buckets, "sync": idle | gathered | buckets}
-        elif config.needs_engine:
+        elif self._config.needs_engine:
             phases = {"generation": idle | generating, "sync": idle | weights | gathered}
-        awake = {"engine": engine} if has_awake_engine(config) else {}
+        awake = {"engine": engine} if has_awake_engine(self._config) else {}
         forward_passes, updates = [], []
-        for name, model in self._models.items():
+        for name, model in self.models.items():
             others = {"other models": self.resident - model.resident} | awake
             forward_passes.append(others | model.inference())
             if model.role.training:
                 within = {
                     other: total_bytes(guest.inference()) - guest.resident
-                    for other, guest in self._models.items()
+                    for other, guest in self.models.items()
                     if guest.role.runs_within == name
                 }
                 updates.append(others | model.update() | within)
@@ -334,7 +331,7 @@ class Estimate:
 
         Whatever is offloaded keeps its pinned buffers for the entire run.
         """
-        models = self._models.values()
+        models = self.models.values()
         checkpoint = sum(model.optimizer * 1.5 for model in models)
         return {
             "offloaded": sum(model.weights + model.optimizer for model in models) - self.resident,

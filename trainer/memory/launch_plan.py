@@ -98,9 +98,8 @@ class LaunchPlan:
     def _measure(self) -> Hardware:
         """Measure the fullest device, since all ranks get the same plan."""
         memory = min(self._group.measure_memory(), key=lambda device: device.free)
-        trainer = self._given.trainer
-        devices, wanted = self._group.world_size, GIB * (trainer.gpu_memory_gb or 0)
-        if trainer.device == "cuda":
+        devices, wanted = self._group.world_size, GIB * (self._given.trainer.gpu_memory_gb or 0)
+        if self._given.trainer.device == "cuda":
             taken = memory.total - memory.free
             planned = min(wanted or memory.total, memory.total)
             return Hardware(

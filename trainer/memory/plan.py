@@ -17,7 +17,6 @@ from trainer.memory.estimate import (
     HEADROOM,
     Estimate,
     Hardware,
-    ModelMemory,
     has_awake_engine,
     total_bytes,
 )
@@ -125,15 +124,11 @@ class Planner:
     def with_hardware(self, **changes: Any) -> "Planner":
         return replace(self, hardware=replace(self.hardware, **changes))
 
-    def _memory_of(self, name: str, config: Config) -> ModelMemory:
-        role = self.declare_roles(config)[name]
-        return ModelMemory(role, self.shapes[name], config, self.hardware)
-
     def _traffic(self, config: Config) -> Traffic:
         if not (speed := self.hardware.speed):
             return Traffic()
         prompt, response, _ = self.workload.group(config)
-        actor = self._memory_of(ACTOR_ROLE, config)
+        actor = self.estimate(config).models[ACTOR_ROLE]
         mini_batch_tokens = self.workload.mini_batch_tokens(config) / self.hardware.devices
         return Traffic(actor.traffic_tokens(prompt + response, speed), mini_batch_tokens)
 
@@ -152,7 +147,7 @@ class Planner:
             shards = roles[name].fsdp.shard_ranks(self.hardware.devices)
             largest = math.gcd(shards, per_node, *(self.shapes[other].experts for other in alike))
             sent = {
-                size: self._memory_of(name, config.with_values({key: size})).sent_bytes()
+                size: self.estimate(config.with_values({key: size})).models[name].sent_bytes()
                 for size in range(1, largest + 1)
                 if largest % size == 0
             }
@@ -220,9 +215,8 @@ class Planner:
 
     def _free_for_engine(self, config: Config, estimate: Estimate) -> float:
         """Return what the idle models leave or, if the engine never sleeps, what training does."""
-        memory = self.hardware.memory
-        available = memory - self.hardware.taken
-        margin = min(ENGINE_MARGIN, HEADROOM * memory)
+        available = self.hardware.memory - self.hardware.taken
+        margin = min(ENGINE_MARGIN, HEADROOM * self.hardware.memory)
         if config.has_separate_engines:
             return available - max(margin, estimate.bucket_bytes + margin / 2)
         free = available - margin - estimate.resident
@@ -230,7 +224,7 @@ class Planner:
             return free
         phases = [parts for parts in estimate.phases().values() if "engine" in parts]
         training = max(total_bytes(parts) - parts["engine"] for parts in phases)
-        return min(free, (1 - HEADROOM) * memory - training)
+        return min(free, (1 - HEADROOM) * self.hardware.memory - training)
 
     def _with_largest_forward_budgets(self, config: Config, plan: Config) -> Config:
         """Raise the forward passes' token budgets as far as they fit, as they keep nothing."""

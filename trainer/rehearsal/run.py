@@ -73,9 +73,9 @@ def rehearsal(
         except BaseException:
             shutil.rmtree(folder)
             raise
-    outcome = Outcome(
-        small, read_journal(folder), _metrics_in(folder), first_line(error) if error else None
-    )
+    files = folder.glob("run/**/metrics.jsonl")
+    metrics = [json.loads(line)["data"] for file in files for line in file.read_text().splitlines()]
+    outcome = Outcome(small, read_journal(folder), metrics, first_line(error) if error else None)
     rows = list(outcome.rows())
     if failed := [row for row in rows if row.result == "fail"]:
         for large in (*(folder / name for name in models), *by_step(folder / "run").values()):
@@ -121,11 +121,6 @@ def _report_of(error: Exception) -> str:
     if isinstance(error, RunError):
         return str(error)
     return "".join(traceback.format_exception(error)).rstrip()
-
-
-def _metrics_in(folder: Path) -> list[dict[str, float]]:
-    files = folder.glob("run/**/metrics.jsonl")
-    return [json.loads(line)["data"] for file in files for line in file.read_text().splitlines()]
 
 
 def _went_through(outcome: Outcome) -> str:

@@ -47,7 +47,7 @@ def stand_in(role: Role, folder: Path) -> dict[str, Any]:
 
 def smaller(config: Config, roles: Roles, hardware: RehearsalHardware) -> dict[str, Any]:
     """Shrink the batches, lengths and parallelism to what the hardware at hand runs quickly."""
-    trainer, lengths = config.trainer, config.reward.reward_kwargs
+    trainer = config.trainer
     caps = {
         "data.train_batch_size": PROMPTS,
         "data.gen_batch_size": PROMPTS,
@@ -73,7 +73,7 @@ def smaller(config: Config, roles: Roles, hardware: RehearsalHardware) -> dict[s
         changes[f"{role.keys.update}_mini_batch_size"] = PROMPTS // 2
         changes[f"{role.keys.update}_epochs"] = min(config.value(f"{role.keys.update}_epochs"), 2)
     changes |= dict.fromkeys(PlannedKeys(roles).token_budgets)
-    if lengths.overlong_buffer_cfg.enable:
+    if config.reward.reward_kwargs.overlong_buffer_cfg.enable:
         changes["reward.reward_kwargs.max_resp_len"] = RESPONSE_TOKENS
         changes["reward.reward_kwargs.overlong_buffer_cfg.len"] = RESPONSE_TOKENS // 2
     for section in FSDP_SECTIONS:

@@ -93,9 +93,8 @@ class ExpertAdapter(MatrixAdapter):
     """The adapter of fused experts. Its matrices are stacked by expert, as the weights are."""
 
     def attach(self, down: Tensor, up: Tensor) -> None:
-        count = self.wrapper.num_experts
-        up = up.unflatten(1, (-1, count)).permute(2, 0, 1).contiguous()
-        super().attach(down.unflatten(0, (count, -1)), up)
+        up = up.unflatten(1, (-1, self.wrapper.num_experts)).permute(2, 0, 1).contiguous()
+        super().attach(down.unflatten(0, (self.wrapper.num_experts, -1)), up)
 
     @staticmethod
     def in_peft_layout(side: str, matrix: Tensor) -> Tensor:

@@ -84,14 +84,14 @@ class _Replay(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result, earlier = function(*args, **kwargs or {}), self._earlier
+        result = function(*args, **kwargs or {})
         # GLM and DeepSeek first choose among groups of experts, with other sizes.
         is_topk = function in (torch.topk, Tensor.topk)
         is_over_experts = is_topk and args[0].shape[-1] == self._expert_count
-        if not (is_over_experts and result.indices.shape == earlier.shape):
+        if not (is_over_experts and result.indices.shape == self._earlier.shape):
             return result
-        is_known = earlier.any(dim=1, keepdim=True)
-        indices = earlier.where(is_known, result.indices)
+        is_known = self._earlier.any(dim=1, keepdim=True)
+        indices = self._earlier.where(is_known, result.indices)
         differing = (indices[:, :, None] != result.indices[:, None]).all(dim=2).sum()
-        self.counts = RoutingCounts(0, is_known.sum() * earlier.shape[1], differing)
+        self.counts = RoutingCounts(0, is_known.sum() * self._earlier.shape[1], differing)
         return torch.return_types.topk((args[0].gather(1, indices), indices))

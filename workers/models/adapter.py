@@ -101,8 +101,8 @@ class Adapter:
         for adapter in self._on_matrices.values():
             network.set_submodule(adapter.module_name, adapter.module)
 
-    def attach(self, part: nn.Module) -> None:
-        """Freeze a part of the model that has just been loaded, and insert its LoRA layers."""
+    def attach(self, part: nn.Module) -> nn.Module:
+        """Freeze a part that has just been loaded, insert its LoRA layers, and return it."""
         modules = set(part.modules())
         for parameter in part.parameters():
             if not isinstance(parameter, DTensor):
@@ -117,6 +117,7 @@ class Adapter:
                 adapter.attach(
                     *(getattr(adapter.wrapper, side).pop(ADAPTER_NAME).weight for side in SIDES)
                 )
+        return part
 
     @contextmanager
     def disabled(self) -> Iterator[None]:

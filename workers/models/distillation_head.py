@@ -1,5 +1,4 @@
-"""Distillation losses between a student's and a teacher's next-token distributions, a chunk of
-tokens at a time."""
+"""Losses between a student's and a teacher's next-token distributions, a chunk at a time."""
 
 import math
 from dataclasses import dataclass, replace
@@ -37,8 +36,7 @@ def divergence(student: Tensor, teacher: Tensor, alpha: float) -> Tensor:
 
 
 def top_k_divergence(student: Tensor, teacher: Tensor, config: DistillationConfig) -> Tensor:
-    """Return the divergence between the student's and the teacher's log-probs of the same few
-    tokens.
+    """Return the divergence between the student's and teacher's log-probs of a few tokens.
 
     Each side is renormalised or, with `distillation_add_tail`, gets one more entry for all other
     tokens.
@@ -54,15 +52,13 @@ def top_k_divergence(student: Tensor, teacher: Tensor, config: DistillationConfi
 
 
 def sampled_token_loss(student: Tensor, teacher: Tensor) -> Tensor:
-    """Return a loss on the sampled tokens' log-probs whose gradient estimates that of the reverse
-    KL."""
+    """Return a loss on the sampled tokens whose gradient estimates that of the reverse KL."""
     return (student - teacher).detach() * student
 
 
 @dataclass(frozen=True)
 class HeadInputs:
-    """Everything needed to compute a model's logits: a hidden state for each trained token, and the
-    LM head."""
+    """What gives a model's logits: a hidden state for each trained token, and the LM head."""
 
     hidden: Tensor
     weight: Tensor
@@ -98,7 +94,7 @@ class TeacherOutputs:
         The first two are over the token's kept set. A divergence between distributions is over the
         whole vocabulary, since a teacher must be able to teach a token that top-p has left out.
         """
-        config, vocab_size, sets = self._config, len(head.weight), packed.kept_sets
+        config, vocab_size = self._config, len(head.weight)
         chunk_rows = max(1, SIZES[hidden.device.type].chunk // LOGIT_COPIES // vocab_size)
         chunks = [
             slice(start, start + chunk_rows)
@@ -112,7 +108,7 @@ class TeacherOutputs:
             )
 
         def within_sets(log_probs: Tensor, rows: slice) -> Tensor:
-            allowed = allowed_in(sets, rows, vocab_size, hidden.device)
+            allowed = allowed_in(packed.kept_sets, rows, vocab_size, hidden.device)
             return log_probs if allowed is None else restricted(log_probs, allowed).log_softmax(-1)
 
         def teacher_at_targets(rows: slice) -> Tensor:
@@ -140,7 +136,7 @@ class TeacherOutputs:
             min(config.distillation_topk or 0, vocab_size) if config.full_logit_distillation else 0
         )
         log_probs, entropy, *top = token_log_probs(
-            hidden, head, packed.targets, transform, top_k, compiler, sets
+            hidden, head, packed.targets, transform, top_k, compiler, packed.kept_sets
         )
         if top:
             top_log_probs, top_ids = top

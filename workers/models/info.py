@@ -33,7 +33,7 @@ class ModelInfo:
 
     @staticmethod
     def of(model: ShardedModel) -> "ModelInfo":
-        network, kernel = model.module.network, model.module.kernel
+        network = model.module.network
         text, embedding = network.config.get_text_config(), network.get_input_embeddings().weight
         tables = [
             layer.weight for layer in network.modules() if isinstance(layer, torch.nn.Embedding)
@@ -48,7 +48,7 @@ class ModelInfo:
         )
         query_size = getattr(text, "num_attention_heads", 1) * head_size(text)
         return ModelInfo(
-            kernel.__name__.removesuffix("_kernel") if kernel else None,
+            model.module.kernel.__name__.removesuffix("_kernel") if model.module.kernel else None,
             model.unpackable_because,
             token_flops=2 * weights,
             head_flops=2 * embedding.numel() if isinstance(model.module, PolicyModel) else 0,

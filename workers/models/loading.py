@@ -111,7 +111,6 @@ def loaded_parts(network: Any, folder: Path, adapter: Adapter | None) -> Iterato
 
     Missing weights raise.
     """
-    attach = adapter.attach if adapter else lambda _: None
     unloaded = blocks_of(network)
     # transformers' loader knows each family's renamings and how its experts are stacked.
     options = LoadStateDictConfig(
@@ -129,8 +128,7 @@ def loaded_parts(network: Any, folder: Path, adapter: Adapter | None) -> Iterato
             for block in list(unloaded):
                 if not any(parameter.is_meta for parameter in block.parameters()):
                     unloaded.remove(block)
-                    attach(block)
-                    yield block
+                    yield adapter.attach(block) if adapter else block
     network.tie_weights(missing_keys=missing)
     if missing:
         raise UserError(
@@ -138,8 +136,7 @@ def loaded_parts(network: Any, folder: Path, adapter: Adapter | None) -> Iterato
             f"{min(missing)}. Check that it is a complete language model and that config.json "
             "belongs to it."
         )
-    attach(network)
-    yield network
+    yield adapter.attach(network) if adapter else network
 
 
 def plain_tensors(

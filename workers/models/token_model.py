@@ -107,9 +107,9 @@ class ValueModel(TokenModel):
     """
 
     def forward(self, packed: PackedSequence) -> Outputs:
-        hidden, score = self._run_backbone(packed), self.network.score
-        bias = 0 if score.bias is None else score.bias.float()
-        return _by_row(packed, values=hidden.float() @ score.weight[0].float() + bias)
+        hidden = self._run_backbone(packed)
+        bias = 0 if self.network.score.bias is None else self.network.score.bias.float()
+        return _by_row(packed, values=hidden.float() @ self.network.score.weight[0].float() + bias)
 
 
 class RewardModel(ValueModel):
