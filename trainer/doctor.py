@@ -100,14 +100,14 @@ def _job_findings(jobs: list[Config]) -> Iterator[Finding]:
     for config in map(with_persistent_paths, jobs):
         yield Finding("config", "pass", "The config has no problem.")
         yield from (Finding("config", "warn", remark) for remark in setting_notes(config))
-        with RewardClient(config.reward, idle=config.supervised) as pool:
+        with RewardClient(config.reward, idle=config.supervised) as reward_client:
             inputs = load_inputs(config)
-            findings = list(preflight(config, inputs, pool))
+            findings = list(preflight(config, inputs, reward_client))
             yield from findings
             has_failed = any(one.status == "fail" for one in findings)
             if config.rollout.agent.is_custom and inputs.splits and not has_failed:
                 rows = next(filter(len, inputs.splits))
-                yield from run_check("agent trial", trial_findings(config, rows, pool))
+                yield from run_check("agent trial", trial_findings(config, rows, reward_client))
         if "wandb" in config.trainer.logger and (offline := why_wandb_is_offline()):
             yield Finding("loggers", "warn", f"{offline}, so it will log offline.")
         else:

@@ -32,16 +32,16 @@ from workers.runtime.node import has_vllm_for
 ROUND_TRIP_TEXT = "What is two plus 2.5?\n    It is 4.5, Ann."
 
 
-def checked_inputs(config: Config, pool: RewardClient) -> tuple[PromptSet, PromptSet]:
+def checked_inputs(config: Config, reward_client: RewardClient) -> tuple[PromptSet, PromptSet]:
     """Load the training and validation rows, and raise unless every check passes."""
     inputs = load_inputs(config)
-    report_findings(preflight(config, inputs, pool, is_launch=True), shown=("data",))
+    report_findings(preflight(config, inputs, reward_client, is_launch=True), shown=("data",))
     assert inputs.splits
     return inputs.splits
 
 
 def preflight(
-    config: Config, inputs: Inputs, pool: RewardClient, is_launch: bool = False
+    config: Config, inputs: Inputs, reward_client: RewardClient, is_launch: bool = False
 ) -> Iterator[Finding]:
     """Run every check whose inputs could be loaded. No weights are downloaded."""
     tokenizer, splits = inputs.tokenizer, inputs.splits
@@ -63,7 +63,8 @@ def preflight(
         yield from run_check("data", _data_findings(config, *splits, is_launch))
     if not config.supervised:
         yield from run_check(
-            "reward", reward_findings(config.reward, pool, splits, config.rollout.agent.is_custom)
+            "reward",
+            reward_findings(config.reward, reward_client, splits, config.rollout.agent.is_custom),
         )
     yield folder_finding(config, roles, {} if config.trainer.val_only else sizes)
 

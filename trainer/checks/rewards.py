@@ -19,11 +19,11 @@ PARTS_OF_TRUTH_TRIED, REPEATS = 4, 4
 
 def reward_findings(
     config: RewardConfig,
-    pool: RewardClient,
+    reward_client: RewardClient,
     splits: tuple[PromptSet, PromptSet] | None,
     has_own_agent: bool,
 ) -> Iterator[Finding]:
-    pool.wait_until_ready()
+    reward_client.wait_until_ready()
     if not splits:
         return
     raise_problems(scorer_problems(config, *splits))
@@ -38,7 +38,7 @@ def reward_findings(
         )
     if config.reward_model.enable and config.custom_reward_function.path:
         yield _function_beside_model_finding(splits)
-    trial = _trial_finding(config, pool, splits)
+    trial = _trial_finding(config, reward_client, splits)
     if trial.status == "fail" and has_own_agent:
         trial = Finding(
             "reward",
@@ -46,7 +46,7 @@ def reward_findings(
             f"{trial.text} That is expected if it reads what an episode leaves behind.",
         )
     yield trial
-    if _looks_for_the_prompt(config, pool, splits[0] if len(splits[0]) else splits[1]):
+    if _looks_for_the_prompt(config, reward_client, splits[0] if len(splits[0]) else splits[1]):
         yield Finding(
             "reward",
             "fail",
@@ -76,12 +76,12 @@ def _function_beside_model_finding(splits: tuple[PromptSet, PromptSet]) -> Findi
 
 
 def _trial_finding(
-    config: RewardConfig, pool: RewardClient, splits: tuple[PromptSet, PromptSet]
+    config: RewardConfig, reward_client: RewardClient, splits: tuple[PromptSet, PromptSet]
 ) -> Finding:
     """Call the reward function on the first and last row of each split, with a made-up response."""
     ends = [rows[row] for rows in splits if len(rows) for row in sorted({0, len(rows) - 1})]
     examples = [example for example in ends if example.style == "rule" or config.functions]
-    results = zip(examples, pool.score(list(map(made_up_sample, examples))), strict=True)
+    results = zip(examples, reward_client.score(list(map(made_up_sample, examples))), strict=True)
     failed = [
         (example, one)
         for example, one in results
@@ -109,7 +109,9 @@ def _trial_finding(
     )
 
 
-def _looks_for_the_prompt(config: RewardConfig, pool: RewardClient, rows: PromptSet) -> bool:
+def _looks_for_the_prompt(
+    config: RewardConfig, reward_client: RewardClient, rows: PromptSet
+) -> bool:
     """Return whether a function that reads <answer> tags would score all responses alike."""
     custom = config.custom_reward_function
     files = (
@@ -124,7 +126,9 @@ def _looks_for_the_prompt(config: RewardConfig, pool: RewardClient, rows: Prompt
 
     def scores(prefix: str) -> list[float]:
         texts = [f"{prefix}<think>A trial.</think><answer>{answer}</answer>" for answer in answers]
-        results = pool.score([made_up_sample(example) | {"solution_str": text} for text in texts])
+        results = reward_client.score(
+            [made_up_sample(example) | {"solution_str": text} for text in texts]
+        )
         return [result["score"] if isinstance(result, dict) else 0 for result in results]
 
     def is_blind_without_it() -> bool:

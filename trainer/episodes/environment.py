@@ -117,7 +117,7 @@ class Environment:
 def environment_of(
     config: Config,
     rows: PromptSet,
-    pool: RewardClient,
+    reward_client: RewardClient,
     reward_model: ModelScorer | None = None,
     check_workers: Callable[[], None] = lambda: None,
     needs_scores: bool = True,
@@ -134,7 +134,7 @@ def environment_of(
         context_length=config.context_length,
     )
     rewards = Rewards(
-        config.reward, pool, rows.tokenizer, reward_model, check_workers, needs_scores
+        config.reward, reward_client, rows.tokenizer, reward_model, check_workers, needs_scores
     )
     return Environment(
         rows,
@@ -149,7 +149,7 @@ def environment_of(
 
 
 def start_environment(
-    workers: Workers, rows: PromptSet, pool: RewardClient, needs_scores: bool = True
+    workers: Workers, rows: PromptSet, reward_client: RewardClient, needs_scores: bool = True
 ) -> Environment:
     """Return the run's environment, with its agent and its reward model on the workers."""
     config, generator = workers.config, workers.generator
@@ -161,7 +161,7 @@ def start_environment(
     nodes = config.rollout.nnodes if generator.own_devices else config.trainer.nnodes
     per_node = generator.replica_count / nodes
     environment = environment_of(
-        config, rows, pool, model, generator.check_alive, needs_scores, per_node
+        config, rows, reward_client, model, generator.check_alive, needs_scores, per_node
     )
     if environment.agent:
         generator.start_agents(environment.agent)

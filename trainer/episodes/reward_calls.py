@@ -34,22 +34,26 @@ Calls = dict[int, Future[Result]]
 
 
 class RewardCalls:
-    """The driver's use of a reward pool.
+    """The driver's use of a reward client.
 
     `check_workers` raises if the wait has become pointless.
     """
 
     def __init__(
-        self, config: RewardConfig, pool: RewardClient, check_workers: Callable[[], None]
+        self, config: RewardConfig, reward_client: RewardClient, check_workers: Callable[[], None]
     ) -> None:
-        self._config, self._pool, self._check_workers = config, pool, check_workers
+        self._config, self._reward_client, self._check_workers = (
+            config,
+            reward_client,
+            check_workers,
+        )
         self._controls: dict[str, list[tuple[float, Sample]]] = {}
         """The controls of each data source, with their scores."""
         self._shown: set[str] = set()
 
     def begin(self, samples: list[Sample]) -> list[Future[Result]]:
         """Start on samples, beside any others."""
-        return self._showing_failures(self._pool.submit(samples))
+        return self._showing_failures(self._reward_client.submit(samples))
 
     def finish(
         self, rows: list[int], arguments: RewardArguments, begun: Calls, tolerated: float
@@ -58,7 +62,7 @@ class RewardCalls:
 
         Retries wait while over `tolerated` meet an outage.
         """
-        earlier_splits = self._pool.splits
+        earlier_splits = self._reward_client.splits
         first = self._call([row for row in rows if row not in begun], arguments, begun)
         sources = {row: arguments.examples[row].data_source for row in rows}
         of_new_sources = {row: first[row] for row in rows if sources[row] not in self._controls}
@@ -69,7 +73,7 @@ class RewardCalls:
         down = {sources[row] for row, result in results.items() if not is_answer(result)}
         of_working_sources = {row: results[row] for row in rows if sources[row] not in down}
         self._keep_controls(of_working_sources, arguments)
-        if self._pool.splits > earlier_splits:
+        if self._reward_client.splits > earlier_splits:
             # The function may compare responses, so the sound ones must meet in one call again.
             sound = [row for row in rows if isinstance(results[row], dict)]
             together = self._call(sound, arguments, {})
@@ -145,7 +149,7 @@ class RewardCalls:
         return failed_rows.keys() - {control["data_source"] for control in failed}
 
     def _submit(self, samples: list[Sample]) -> list[Future[Result]]:
-        return self._pool.submit_batch(samples) if samples else []
+        return self._reward_client.submit_batch(samples) if samples else []
 
     def _results(self, calls: Calls) -> dict[int, Result]:
         if pending := {future for future in calls.values() if not future.done()}:

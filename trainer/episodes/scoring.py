@@ -34,7 +34,7 @@ class Rewards:
     """An episode's rewards, added up: its agent's, the reward function's and the reward model's."""
 
     config: RewardConfig
-    pool: RewardClient
+    reward_client: RewardClient
     tokenizer: Tokenizer
     model: ModelScorer | None = None
     check_workers: Callable[[], None] = lambda: None
@@ -44,19 +44,19 @@ class Rewards:
     """The steps that are done, and all steps of the run."""
 
     def __post_init__(self) -> None:
-        self._calls = RewardCalls(self.config, self.pool, self.check_workers)
+        self._calls = RewardCalls(self.config, self.reward_client, self.check_workers)
         self._field_names = FieldNames()
         self._notes: set[str] = set()
         self._agent_rewards = AgentRewards(self.config.use_reward_loop, self.needs_scores)
-        if not self.pool.is_loaded:
-            self.pool.wait_until_ready()
+        if not self.reward_client.is_loaded:
+            self.reward_client.wait_until_ready()
 
     def begin(self, batch: Batch, examples: Examples) -> Calls:
         """Start the reward function on episodes that have just ended.
 
         One that takes batches waits for `add_scores`.
         """
-        if self.pool.takes_batches:
+        if self.reward_client.takes_batches:
             return {}
         arguments = self._arguments(batch, examples)
         _, rows, _ = self._routes(batch, arguments.examples)
@@ -156,7 +156,7 @@ class Rewards:
         return by_agent, for_function, for_model
 
     def _arguments(self, batch: Batch, examples: Examples) -> RewardArguments:
-        rows, wanted = _by_row(batch, examples), self.pool.arguments
+        rows, wanted = _by_row(batch, examples), self.reward_client.arguments
         return RewardArguments(batch, rows, self.tokenizer, self.config, wanted, self.steps)
 
     def _from_model(

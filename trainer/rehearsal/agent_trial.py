@@ -28,9 +28,11 @@ from workers.batching.prefix_tree import PrefixTree
 MOST_REPLIES, TIMEOUT_S = 12, 120.0
 
 
-def trial_findings(config: Config, prompts: PromptSet, pool: RewardClient) -> Iterator[Finding]:
+def trial_findings(
+    config: Config, prompts: PromptSet, reward_client: RewardClient
+) -> Iterator[Finding]:
     """Run one episode, and yield how it went and where its history branched."""
-    batch = _run_episode(config, prompts, pool)
+    batch = _run_episode(config, prompts, reward_client)
     trace, start = batch.traces[0], f"On {prompts[0].location}, with a tiny random model, the agent"
     if trace.failure:
         advice = "Such an episode is trained on as a loss." if trace.replies else ""
@@ -70,7 +72,7 @@ def trial_findings(config: Config, prompts: PromptSet, pool: RewardClient) -> It
         )
 
 
-def _run_episode(config: Config, prompts: PromptSet, pool: RewardClient) -> Batch:
+def _run_episode(config: Config, prompts: PromptSet, reward_client: RewardClient) -> Batch:
     rollout = config.rollout
     limits = {
         f"{ROLLOUT}.multi_turn.max_assistant_turns": min(
@@ -80,7 +82,7 @@ def _run_episode(config: Config, prompts: PromptSet, pool: RewardClient) -> Batc
         "reward.max_retries": 0,
     }
     config = config.with_values(limits | {"has_images": has_images(config, prompts)})
-    environment = environment_of(config, prompts, pool)
+    environment = environment_of(config, prompts, reward_client)
     assert environment.agent
     agent = replace(environment.agent, build=partial(build_trial_agents, environment.agent.build))
     [prompt] = environment.prompts({0: 0})

@@ -62,8 +62,8 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
     out = config.trainer.run_folder
     if (out / SAMPLES).exists():
         raise UserError(f"{out} holds an evaluation already. Name another folder with --out.")
-    with StopSignals().handled(), RewardClient(config.reward) as pool:
-        _, prompts = checked_inputs(config, pool)
+    with StopSignals().handled(), RewardClient(config.reward) as reward_client:
+        _, prompts = checked_inputs(config, reward_client)
         config = config.with_values({"has_images": has_images(config, prompts)})
         if "model" in prompts.store.styles:
             raise UserError(
@@ -73,7 +73,7 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
         model = roles_of(config)["actor"].folder()  # This downloads it once, and not on every rank.
         with start_workers(config, None, out / "logs") as workers:
             assert workers.generator
-            environment = start_environment(workers, prompts, pool)
+            environment = start_environment(workers, prompts, reward_client)
             environment = environment.for_evaluation(prompts, config.rollout.val_kwargs)
             at_once = SAMPLES_PER_WORKER * workers.group.world_size
             outcomes = _sample(workers.generator, environment, at_once, out / SAMPLES, right_from)

@@ -59,7 +59,7 @@ class Job:
     config: Config
     training_rows: PromptSet
     validation_rows: PromptSet
-    pool: RewardClient
+    reward_client: RewardClient
     folder: RunFolder
     stop: StopSignals
     worker_class: type[ColocatedWorker]
@@ -182,7 +182,7 @@ class Job:
         algorithm = algorithm_class(config)(config, workers.models)
         generator: Any = workers.generator
         environment = generator and start_environment(
-            workers, rows, self.pool, algorithm.needs_signal
+            workers, rows, self.reward_client, algorithm.needs_signal
         )
         return algorithm, Setup(
             config,

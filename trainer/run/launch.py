@@ -29,12 +29,14 @@ def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker
             return
         with (
             WarningLog(setting_notes(config)) as warnings,
-            RewardClient(config.reward, idle=config.supervised) as pool,
+            RewardClient(config.reward, idle=config.supervised) as reward_client,
         ):
-            training, validation = checked_inputs(config, pool)
+            training, validation = checked_inputs(config, reward_client)
             config = config.with_values({"has_images": has_images(config, training, validation)})
             if not all(is_available_offline(role.model.path) for role in roles_of(config).values()):
                 log.info("Checking the devices before the weights are downloaded.")
                 report_findings(cluster_findings(config))
             with RunFolder(config) as folder:
-                Job(config, training, validation, pool, folder, stop, worker_class).run(warnings)
+                Job(config, training, validation, reward_client, folder, stop, worker_class).run(
+                    warnings
+                )

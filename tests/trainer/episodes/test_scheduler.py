@@ -218,7 +218,7 @@ def test_each_episode_is_scored_once_and_before_the_longest_has_ended():
     scheduler = counting_scheduler(
         BASE.with_values({"data.train_batch_size": 2}), Rows([(1, True), (9, True)]), group
     )
-    pool, seen = scheduler.environment.rewards.pool, []
+    pool, seen = scheduler.environment.rewards.reward_client, []
     group.wait_for_any = lambda calls, _: seen.append(pool.calls) or calls
     assert scheduler.next(Meter()).scores.tolist() == [0, 1, 0, 1]
     assert (seen, pool.calls) == ([0, 2, 2, 2, 2], 4)
@@ -256,7 +256,7 @@ def test_an_outage_of_the_reward_is_not_taken_for_groups_without_signal(messages
         Rows((n, True) for n in range(1, 400)),
         CountingGroup([1]),
     )
-    scheduler.environment.rewards.pool.fails_after = 14
+    scheduler.environment.rewards.reward_client.fails_after = 14
     with pytest.raises(StopError, match="retries did not mend"):
         scheduler.next(Meter())
     assert scheduler.curriculum.state_dict()["prompts_drawn"] < 30
