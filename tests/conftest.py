@@ -10,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 from config import command_line
+from config.log import forget_warnings
 from tandem_internal.machine import collect_garbage_less_often
 from tests.support.quick_hydra import quick_compose
 from tests.support.warm_workers import warm_runtime
@@ -89,3 +90,9 @@ def quick_garbage_collection():
     """
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_warnings():
+    """Each test is a run of its own, also if it calls no `launch`."""
+    forget_warnings()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from config.log import forget_warnings
 from rollout.batch import Batch, Finish, objects
 from rollout.chat.trace import Trace
 from rollout.engines.base import Completion
@@ -126,19 +127,18 @@ def test_a_buffer_keeps_losses_but_neither_outages_nor_secrets(tmp_path, monkeyp
     assert kept.counts["other"] == 0
 
 
-def test_large_sets_are_measured_and_warned_of_once(monkeypatch):
+def test_large_sets_are_measured_and_warned_of_once(monkeypatch, messages):
     batch = Batch.of_rows([([1], [5, 6, 5, 5])]).with_columns(
         kept_sets=objects([KeptSets.of([A, B, A, b""])])
     )
-    watcher, warnings = monitor.KeptSetMonitor(), []
-    monkeypatch.setattr(
-        monitor.log, "warning", lambda text, *values: warnings.append(text % values)
-    )
-    assert watcher.observe(batch) == {
+    assert monitor.kept_set_metrics(batch) == {
         "kept_sets/bytes_per_token": 11,
         "kept_sets/forced_ratio": 0.5,
     }
     monkeypatch.setattr(monitor, "WARNING_BYTES", 40)
-    watcher.observe(batch), watcher.observe(batch)
-    assert len(warnings) == 1
-    assert "top_k=512" in warnings[0]
+    for _ in range(2):
+        monitor.kept_set_metrics(batch)
+    assert messages.text.count("top_k=512") == 1
+    forget_warnings()  # Another run of a sweep begins.
+    monitor.kept_set_metrics(batch)
+    assert messages.text.count("top_k=512") == 2

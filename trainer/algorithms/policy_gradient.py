@@ -16,7 +16,7 @@ from trainer.algorithms.advantages import ESTIMATORS, add_advantages
 from trainer.algorithms.base import OnlineAlgorithm, Schedule, Setup
 from trainer.algorithms.columns import needs_reference, with_data_columns, with_declared_columns
 from trainer.algorithms.correction import apply_rollout_correction
-from trainer.algorithms.kept_sets import KeptSetMonitor
+from trainer.algorithms.kept_sets import kept_set_metrics
 from trainer.algorithms.kl_penalty import TokenRewards
 from trainer.algorithms.metrics import batch_metrics, policy_metrics, policy_sample
 from trainer.algorithms.mini_batches import MiniBatch, mini_batch_masks, optimizer_steps
@@ -53,7 +53,6 @@ class PolicyGradient(OnlineAlgorithm):
         self._actor_loss = partial(actor_loss, config=config.actor, correction=config.correction)
         self._critic_loss = partial(critic_loss, config=config.critic)
         self._rewards = TokenRewards(config.algorithm)
-        self._kept_sets = KeptSetMonitor()
 
     @classmethod
     def roles(cls, config: Config) -> Roles:
@@ -94,7 +93,7 @@ class PolicyGradient(OnlineAlgorithm):
         updates_actor = schedule.step >= self._critic_warmup
         if self._settings.router_replay.mode != "R3":  # Saved episodes may be of a run with it.
             batch = batch.with_columns(routed_experts=None)
-        meter |= self._kept_sets.observe(batch)
+        meter |= kept_set_metrics(batch)
         batch = self._with_model_outputs(batch, updates_actor, meter)
         self.models.stop.check()  # From here on the weights change, so the step must be finished.
         with meter.time("adv"):

@@ -7,7 +7,7 @@ how most of this was written. Where they do not, the form is chosen that is vali
 
 from typing import Any
 
-from config.log import log
+from config.log import warn_once
 from trainer.data.column_types import OTHER, ColumnType
 from trainer.data.rows import Row, TypedRow, structured
 
@@ -35,7 +35,7 @@ class ToolStructs:
 
     def __init__(self, message_columns: list[str], tools_column: str | None) -> None:
         self._message_columns, self._tools_column = message_columns, tools_column
-        self._is_uncertain = self._has_warned = False
+        self._is_uncertain = False
 
     def as_written(self, location: str, row: Row) -> Row:
         """Return the row with its tools and its calls as they were before they became structs."""
@@ -49,9 +49,8 @@ class ToolStructs:
             kind = row.types.get(column, OTHER)
             if kind.field_names & CALL_FIELDS:
                 repaired[column] = self._messages(row[column], kind, _parameters_by_tool(tools))
-        if self._is_uncertain and not self._has_warned:
-            self._has_warned = True
-            log.warning("warning: %s: %s", location, UNCERTAIN)
+        if self._is_uncertain:
+            warn_once("tool structs", "warning: %s: %s", location, UNCERTAIN)
         return repaired
 
     def _messages(self, value: Any, kind: ColumnType, parameters: dict[str, Schema]) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from config.errors import StopError, first_line
-from config.log import log
+from config.log import warn_once
 from config.schema import REWARD_MODEL
 from rollout.batch import Array, Batch, shared_length
 from trainer.cluster.model import Model
@@ -22,7 +22,6 @@ class RewardModelScorer:
         self._tokenizer = model.role.tokenizer()
         self._pad_id = model.role.architecture().get_text_config().pad_token_id
         self._limit = max_length or model.info.context
-        self._has_warned = False
 
     def score(self, examples: Sequence[Example], responses: Sequence[str]) -> Array:
         """Return a score for each response.
@@ -59,12 +58,12 @@ class RewardModelScorer:
             ids.pop()
         if not self._limit or len(ids) <= self._limit:
             return ids
-        if not self._has_warned:
-            text = f"A conversation has {len(ids)} tokens, and the reward model reads {self._limit}"
-            log.warning(
-                "warning: %s (%s.max_length), so the middle of such conversations is cut.",
-                text,
-                REWARD_MODEL,
-            )
-        self._has_warned = True
+        warn_once(
+            "reward model",
+            "warning: A conversation has %d tokens, and the reward model reads %d (%s.max_length), "
+            "so the middle of such conversations is cut.",
+            len(ids),
+            self._limit,
+            REWARD_MODEL,
+        )
         return truncate(ids, self._limit, "middle")

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from config.failures import Failure
-from config.log import log
+from config.log import warn_once
 from reward.function import IS_BARE, NOT_APPLICABLE, TOKEN_REWARDS, Fields, Result
 
 AGENT, REWARD_MODEL = "agent", "reward_model"
@@ -56,16 +56,15 @@ class FieldNames:
 
     def __init__(self) -> None:
         self._names = {"score", "acc", "pred", "feedback", TOKEN_REWARDS}
-        self._has_warned = False
 
     def kept(self, fields: Fields) -> Fields:
         """Return the fields that fit the limit."""
         for name in fields:
             if len(self._names) < MOST_FIELDS:
                 self._names.add(name)
-            elif name not in self._names and not self._has_warned:
-                self._has_warned = True
-                log.warning(
+            elif name not in self._names:
+                warn_once(
+                    "reward fields",
                     "warning: The rewards have over %d different fields, so further ones such as "
                     "%.60r are dropped. Give a field the same name in every row.",
                     MOST_FIELDS,

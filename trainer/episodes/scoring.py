@@ -8,7 +8,7 @@ import numpy as np
 
 from config.errors import StopError
 from config.failures import Failure
-from config.log import log
+from config.log import warn_once
 from config.schema import RewardConfig
 from config.secrets import KnownSecrets, redacted
 from reward.client import GIVEN_UP, RewardClient
@@ -46,7 +46,6 @@ class Rewards:
     def __post_init__(self) -> None:
         self._calls = RewardCalls(self.config, self.reward_client, self.check_workers)
         self._field_names = FieldNames()
-        self._notes: set[str] = set()
         self._agent_rewards = AgentRewards(self.config.use_reward_loop, self.needs_scores)
         if not self.reward_client.is_loaded:
             self.reward_client.wait_until_ready()
@@ -176,9 +175,7 @@ class Rewards:
         A loss keeps what its turns have cost, and nothing that they have earned.
         """
         for note in trace.notes if trace else ():
-            if note not in self._notes:
-                self._notes.add(note)
-                log.warning("note: %s", note)
+            warn_once(note, "note: %s", note)
         if isinstance(result, Failure):
             fields: Fields = {KIND: result.kind, CAUSE: redacted(result.last_line)}
             costs = min(0.0, _turn_sum(trace))

@@ -3,10 +3,11 @@
 import json
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from config.log import log
+from config.log import warn_once
 from config.secrets import KnownSecrets
 from rollout.batch import Batch
 from rollout.replies import PROMPT_END_TOKENS, opened_tags
@@ -72,11 +73,18 @@ def dump(rows: Iterable[Record], folder: str, step: int) -> None:
     A failure only logs a warning.
     """
     file = Path(folder).expanduser() / f"{step}.jsonl"
+    with writing(str(file)), replacing(file) as partial:
+        write_lines(rows, partial, "w")
+
+
+@contextmanager
+def writing(what: str) -> Iterator[None]:
+    """Turn a failure to write into a warning, which is given once for each `what`."""
     try:
-        with replacing(file) as partial:
-            write_lines(rows, partial, "w")
+        yield
     except OSError as error:
-        log.warning("%s cannot be written (%s). Training goes on.", file, error.strerror)
+        text = "warning: %s cannot be written (%s). Training goes on."
+        warn_once(what, text, what, error.strerror)
 
 
 def write_lines(rows: Iterable[Record], file: Path, mode: str) -> None:

@@ -2,8 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
 
+from config.log import warn_once
 from trainer.monitoring.meter import Meter
 
 STEPS_COMPARED = 5
@@ -29,8 +29,8 @@ class FailureRate:
         self._first: list[tuple[float, float]] = []
         self._latest: deque[tuple[float, float]] = deque(maxlen=STEPS_COMPARED)
 
-    def warnings(self, meter: Meter) -> Iterator[tuple[str, str]]:
-        """Take in a step, and yield the name and the text of each warning that now holds."""
+    def observe(self, meter: Meter) -> None:
+        """Take in a step, and warn the first time that the rate is high, or has risen."""
         # A step joins the first ones only as it leaves the latest, so the two never overlap.
         if len(self._latest) == STEPS_COMPARED and len(self._first) < STEPS_COMPARED:
             self._first.append(self._latest[0])
@@ -42,18 +42,13 @@ class FailureRate:
         rate = failures / episodes
         advice = f"{ADVICE[self._kind]} `tandem report` shows the causes."
         if rate > HIGH_RATE[self._kind]:
-            yield (
-                f"high {metric}",
-                f"{rate:.0%} of the latest episodes have failed ({metric}). {advice}",
-            )
+            text = f"{rate:.0%} of the latest episodes have failed"
+            warn_once(f"high {metric}", "warning: %s (%s). %s", text, metric, advice)
         first_failures, first_episodes = map(sum, zip((0, 0), *self._first, strict=True))
         if first_episodes:
             before = first_failures / first_episodes
             pooled = (failures + first_failures) / (episodes + first_episodes)
             error = math.sqrt(pooled * (1 - pooled) * (1 / episodes + 1 / first_episodes))
             if rate - before > max(SMALLEST_RISE, STANDARD_ERRORS * error):
-                text = (
-                    f"The share of episodes that fail has risen from {before:.1%} to {rate:.1%} "
-                    f"({metric})."
-                )
-                yield f"rising {metric}", f"{text} {advice}"
+                text = f"The share of episodes that fail has risen from {before:.1%} to {rate:.1%}"
+                warn_once(f"rising {metric}", "warning: %s (%s). %s", text, metric, advice)

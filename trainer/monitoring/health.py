@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 
 from config.errors import StopError, one_line
-from config.log import log
+from config.log import warn_once
 from config.schema import Config
 from rollout.batch import Batch
 from rollout.groups import Groups
@@ -33,7 +33,6 @@ class Symptoms:
 
     def __init__(self) -> None:
         self.streaks: Counter[str] = Counter()
-        self._warned: set[str] = set()
 
     def count(self, symptom: str, present: bool) -> None:
         self.streaks[symptom] = self.streaks[symptom] + 1 if present else 0
@@ -43,9 +42,8 @@ class Symptoms:
     ) -> None:
         """Log the warning once the symptom has been present for that many steps in a row."""
         self.count(symptom, present)
-        if self.streaks[symptom] >= steps and symptom not in self._warned:
-            self._warned.add(symptom)
-            log.warning("warning: %s", warning)
+        if self.streaks[symptom] >= steps:
+            warn_once(symptom, "warning: %s", warning)
 
 
 class HealthMonitor:
@@ -140,8 +138,7 @@ class HealthMonitor:
 
     def _observe_failures(self, meter: Meter) -> None:
         for rate in self._failure_rates:
-            for symptom, warning in rate.warnings(meter):
-                self._symptoms.track(symptom, True, warning, steps=1)
+            rate.observe(meter)
         failures = meter.get("reward/failures", 0)
         may_stop = self._config.reward.max_failure_ratio < 1
         have_all_failed = may_stop and failures == meter.get("reward/episodes")

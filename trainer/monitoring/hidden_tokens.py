@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from config.log import log
+from config.log import warn_once
 from config.secrets import KnownSecrets
 from rollout.batch import Array, Batch, objects
 from rollout.tokenizer import Tokenizer
@@ -21,12 +21,15 @@ def without_secrets(batch: Batch, tokenizer: Tokenizer) -> Batch:
     """
     secrets, decode = KnownSecrets(), tokenizer.backend.decode
     asterisk = tokenizer.backend.encode("*", add_special_tokens=False)[-1]
-    found: set[str] = set()
 
     def hide_in(token_ids: Array) -> Array:
         for secret in secrets.found_in(decode(token_ids)):
-            found.add(secret)
             _overwrite(token_ids, secret, decode, asterisk)
+            warn_once(
+                "saved episodes",
+                "warning: Secrets are hidden in the saved episodes, so a replay of them differs "
+                "from their step.",
+            )
         return token_ids
 
     # The update still needs the real tokens, so only copies are changed.
@@ -47,11 +50,6 @@ def without_secrets(batch: Batch, tokenizer: Tokenizer) -> Batch:
         has_sampled_one = batch.row_sums(is_hidden & batch.sampled) > 0
         batch = batch.with_columns(
             kept_sets=np.where(has_sampled_one, objects([None]), batch.kept_sets)
-        )
-    if found:
-        log.warning(
-            "warning: Secrets are hidden in the saved episodes, so a replay of them differs from "
-            "this step."
         )
     return batch.with_columns(
         prompts=prompts,

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from config.compat.older_names import with_older_metrics
 from config.errors import first_line, one_line
-from config.log import log
+from config.log import log, warn_once
 from config.schema import Config
 from config.secrets import KnownSecrets
 from config.show import without_secrets
@@ -26,25 +26,14 @@ Message = Callable[[Logger], None]
 RUN_NAMES = ("project_name", "experiment_name", "group_name")
 
 
-class _FailureGuard:
-    """A context that suppresses a logger's errors and reports the first.
-
-    Calls go on, as a server may come back.
-    """
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._has_failed = False
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        try:
-            yield
-        except (Exception, SystemExit) as error:
-            if not self._has_failed:
-                cause = f"{type(error).__name__}: {first_line(error)}"
-                log.warning("Logging to %s failed, and training goes on: %s", self._name, cause)
-            self._has_failed = True
+@contextmanager
+def _guarded(name: str) -> Iterator[None]:
+    """Suppress a logger's errors, and report the first. Calls go on, as a server may come back."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        warn_once(name, "Logging to %s failed, and training goes on: %s", name, cause)
 
 
 class _LoggerThread(threading.Thread):
@@ -63,11 +52,10 @@ class _LoggerThread(threading.Thread):
     ) -> None:
         if after:  # Some libraries have one run at a time.
             after.join()
-        guard = _FailureGuard(self.name)
-        with guard():
+        with _guarded(self.name):
             logger = LOGGERS[self.name](settings, folder)
             for message in iter(self._messages.get, None):
-                with guard():
+                with _guarded(self.name):
                     message(logger)
             logger.close()
 
@@ -87,8 +75,6 @@ class LoggerGroup:
         self.restarts = 0
         self._config, self._folder, self._run_id = config, folder, run_id
         self._file = MetricsFile(folder.metrics)
-        self._file_guard = _FailureGuard(str(folder.metrics))
-        self._timeout_s = config.trainer.logger_timeout_s
         self._threads = [
             self._start(name) for name in dict.fromkeys(config.trainer.logger) if name in LOGGERS
         ]
@@ -97,14 +83,14 @@ class LoggerGroup:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        with self._file_guard():
+        with _guarded(str(self._file.path)):
             self._file.flush()
         for thread in self._threads:
             if error:
                 thread.send(methodcaller("mark_failed"))
             thread.send(None)
         # All are closing by now, so one deadline serves them together.
-        deadline = time.monotonic() + self._timeout_s
+        deadline = time.monotonic() + self._config.trainer.logger_timeout_s
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
             if thread.is_alive():
@@ -119,7 +105,7 @@ class LoggerGroup:
         plain = KnownSecrets().hide(Meter(metrics).plain()) | {"training/restarts": self.restarts}
         # This comes first, since a warning about the write is stored with that step.
         self._folder.logged_step = step
-        with self._file_guard():
+        with _guarded(str(self._file.path)):
             self._file.append(step, plain)
         for thread in self._threads_without(step):
             _send_metrics(thread, step, plain)
@@ -131,7 +117,7 @@ class LoggerGroup:
 
     def rewind(self) -> None:
         """Take the loggers back to the step to which the run folder has just been rewound."""
-        with self._file_guard():
+        with _guarded(str(self._file.path)):
             self._file.rewind(self._folder.kept_step)
         for index, thread in enumerate(self._threads):
             if self._folder.has_lost_steps and _starts_anew(thread.name):

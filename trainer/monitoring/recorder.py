@@ -1,16 +1,13 @@
 """Write a step's episodes to disk: for replay, as text dumps, and as samples for the report."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from config.log import log
 from config.schema import TrainerConfig
 from config.secrets import KnownSecrets
 from rollout.batch import Batch
 from rollout.chat.request import text_of
 from trainer.data.prompts import PromptSet
-from trainer.monitoring.dumps import dump, records
+from trainer.monitoring.dumps import dump, records, writing
 from trainer.monitoring.hidden_tokens import without_secrets
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.samples import keep_samples, sampled_groups
@@ -37,7 +34,6 @@ class Recorder:
         self._config = config
         self._folder = folder
         self._prompts = prompts
-        self._failed: set[str] = set()
 
     def keep_episodes(
         self,
@@ -55,7 +51,7 @@ class Recorder:
         if step in trainer.save_episodes:
             tokenizer = self._prompts.tokenizer
             with (
-                self._writing(f"The episodes of step {step}"),
+                writing(f"The episodes of step {step}"),
                 meter.time("dump_rollout_generations"),
             ):
                 harmless = without_secrets(episodes, tokenizer)
@@ -72,7 +68,7 @@ class Recorder:
         # SFT's rows have no scores.
         if self._config.sampled_groups and episodes.scores is not None:
             groups = sampled_groups(episodes, trained, self._prompts, self._config.sampled_groups)
-            with self._writing("Samples for the report"):
+            with writing("Samples for the report"):
                 keep_samples(self._folder, step, groups)
 
     def keep_never_solved(self, snapshot: Snapshot) -> None:
@@ -93,19 +89,8 @@ class Recorder:
                 "ground_truth": answer[:LISTED_CHARACTERS],
             }
             entries.append(entry)
-        with self._writing("The prompts that were never solved"):
+        with writing("The prompts that were never solved"):
             write_atomically(
                 self._folder.path / NEVER_SOLVED,
                 record_text("never_solved", {"rows": entries}, indent=1),
             )
-
-    @contextmanager
-    def _writing(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if what not in self._failed:
-                log.warning(
-                    "warning: %s cannot be written (%s). Training goes on.", what, error.strerror
-                )
-            self._failed.add(what)

@@ -1,6 +1,6 @@
 """Put a run together, from the cheapest check to the most expensive, and take it apart again."""
 
-from config.log import log
+from config.log import forget_warnings, log
 from config.schema import Config
 from reward.client import RewardClient
 from rollout.models.files import is_available_offline
@@ -22,6 +22,7 @@ from workers.colocated import ColocatedWorker
 
 def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker) -> None:
     """Run one job to its end: train, resume, validate or replay, as the config says."""
+    forget_warnings()
     config, stop = with_plugins(with_persistent_paths(config)), StopSignals()
     with stop.handled():
         if config.trainer.replay_episodes:
