@@ -163,8 +163,8 @@ class Engine(Protocol):
         They are the engine's own objects, which its next step changes.
         """
 
-    def abort(self, ids: Sequence[int]) -> list[Completion]:
-        """Drop these requests, and return the tokens so far of those that have any."""
+    def abort(self, ids: Sequence[int]) -> None:
+        """Drop these requests. To keep their tokens, read them from `running` first."""
 
     def load(self, weights: Iterable[tuple[str, "Tensor"]], version: int) -> None:
         """Replace every weight. A missing weight is an error.

@@ -1,5 +1,6 @@
 """Follow the constraints of requests with llguidance, which says what tokens may come next."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -56,7 +57,7 @@ class Grammars:
 
     def __init__(self, tokenizer: "Tokenizer", vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self._vocabularies: dict[tuple[int, ...], tuple[Any, dict[str, int]]] = {}
+        self._vocabulary = functools.cache(self._read_vocabulary)
 
     def guide(self, request: Request) -> Guide | None:
         """Return the guide of a request with a constraint, past what it sampled before a pause."""
@@ -81,18 +82,14 @@ class Grammars:
         """Return a guide that makes its request end with this error."""
         return Guide(None, self._vocab_size, cause)
 
-    def _vocabulary(self, stop_ids: tuple[int, ...]) -> tuple[Any, dict[str, int]]:
+    def _read_vocabulary(self, stop_ids: tuple[int, ...]) -> tuple[Any, dict[str, int]]:
         """Return llguidance's tokenizer, with the ids of the tokens that it takes for no text."""
-        if stop_ids not in self._vocabularies:
-            from llguidance.hf import from_tokenizer
+        from llguidance.hf import from_tokenizer
 
-            backend = self._tokenizer.backend
-            # The model may have more logits than the tokenizer has tokens, or fewer.
-            size = max(self._vocab_size, max(backend.get_vocab().values()) + 1)
-            vocabulary = from_tokenizer(backend, size, list(stop_ids or self._tokenizer.stop_ids))
-            added = backend.added_tokens_decoder.items()
-            special = {
-                token.content: key for key, token in added if vocabulary.is_special_token(key)
-            }
-            self._vocabularies[stop_ids] = vocabulary, special
-        return self._vocabularies[stop_ids]
+        backend = self._tokenizer.backend
+        # The model may have more logits than the tokenizer has tokens, or fewer.
+        size = max(self._vocab_size, max(backend.get_vocab().values()) + 1)
+        vocabulary = from_tokenizer(backend, size, list(stop_ids or self._tokenizer.stop_ids))
+        added = backend.added_tokens_decoder.items()
+        special = {token.content: key for key, token in added if vocabulary.is_special_token(key)}
+        return vocabulary, special

@@ -40,7 +40,7 @@ class ResumableRequests:
         self.so_far: dict[int, Completion] = {}
         """What each request had sampled when it was last paused or held."""
         self._engine, self._keeps_kv_cache = engine, keeps_kv_cache
-        self._stop_texts = StopTexts(decode) if decode else None
+        self._stop_texts = StopTexts(decode or (lambda _: ""))
         self._requests: dict[int, Request] = {}
         self._before_engine: dict[int, Completion] = {}
         """For each request that is in the engine, what it had sampled when it entered."""
@@ -72,7 +72,7 @@ class ResumableRequests:
             self._engine.add(request)
             if request.streams:
                 self._streamed[request.id] = 0
-            if request.stop and self._stop_texts:
+            if request.stop:
                 self._stop_texts.watch(request.id, request.stop, earlier.token_ids)
         ended += self._engine.step()
         # An engine knows no stop texts, so they are looked for in what this step has added.
@@ -112,21 +112,25 @@ class ResumableRequests:
 
     def _stopped(self) -> list[Completion]:
         """End the requests whose newest tokens complete one of their stop texts."""
-        if not (self._stop_texts and self._stop_texts.watched):
+        if not self._stop_texts.watched:
             return []
-        running = self._engine.running(self._stop_texts.watched)
-        stopped = self._stop_texts.completed(
-            {one.request.id: one.tokens.token_ids for one in running}
-        )
-        aborted = self._engine.abort(stopped) if stopped else []
-        return [replace(completion, finish=Finish.STOP) for completion in aborted]
+        stopped = [
+            state.completion(Finish.STOP)
+            for state in self._engine.running(self._stop_texts.watched)
+            if self._stop_texts.is_complete(state.request.id, state.tokens.token_ids)
+        ]
+        if stopped:
+            self._engine.abort([completion.id for completion in stopped])
+        return stopped
 
     def _abort(self, ids: Collection[int]) -> None:
+        if not ids:  # Most steps cancel nothing.
+            return
+        for state in self._engine.running(ids):
+            self._extend(state.completion())
         # Every rank of a replica must abort in the same order, and a set has none.
-        in_order = sorted(ids)
-        for completion in self._engine.abort(in_order) if ids else ():
-            self._extend(completion)
-        for request_id in in_order:
+        self._engine.abort(sorted(ids))
+        for request_id in list(ids):
             del self._before_engine[request_id]
 
     def _continuation(self, request_id: int) -> Request:
@@ -153,8 +157,7 @@ class ResumableRequests:
         del self._requests[request_id]
         self._before_engine.pop(request_id, None)
         self._streamed.pop(request_id, None)
-        if self._stop_texts:
-            self._stop_texts.watched.pop(request_id, None)
+        self._stop_texts.watched.pop(request_id, None)
         return self.so_far.pop(request_id)
 
 

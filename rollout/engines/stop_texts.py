@@ -41,17 +41,12 @@ class StopTexts:
             last_characters.add(PART_OF_A_CHARACTER)
         self.watched[request_id] = _Watch(texts, last_characters, window, earlier[-window:])
 
-    def completed(self, sampled: dict[int, list[int]]) -> list[int]:
-        """Return the ids of the requests that must stop, given all tokens that each has."""
-        stopped = []
-        for request_id, token_ids in sampled.items():
-            watch = self.watched[request_id]
-            new, watch.seen = token_ids[watch.seen :], len(token_ids)
-            for token in new:
-                if not watch.last_characters.isdisjoint(self._characters(token)):
-                    count = watch.window + len(new) - 1
-                    ending = self._decode([*watch.earlier, *token_ids[-count:]][-count:])
-                    if any(text in ending for text in watch.texts):
-                        stopped.append(request_id)
-                    break
-        return stopped
+    def is_complete(self, request_id: int, token_ids: list[int]) -> bool:
+        """Return whether a request must stop, given all tokens that it has."""
+        watch = self.watched[request_id]
+        new, watch.seen = token_ids[watch.seen :], len(token_ids)
+        if all(watch.last_characters.isdisjoint(self._characters(token)) for token in new):
+            return False
+        count = watch.window + len(new) - 1
+        ending = self._decode([*watch.earlier, *token_ids[-count:]][-count:])
+        return any(text in ending for text in watch.texts)

@@ -33,12 +33,11 @@ def model_folder(path: str, key: str, *, weights: bool = True) -> Path:
     """
     folder = Path(path).expanduser()
     if not folder.is_dir():
-        if folder.is_file():
+        if folder.is_file() or not _may_be_on_hub(path):
             raise UserError(
-                f"{key}: {path} is a file. Name the model's folder, the one that holds config.json."
+                f"{key}: there is no folder {folder.absolute()}. Check the path. It must name the "
+                "folder that holds config.json."
             )
-        if not _may_be_on_hub(path):
-            raise UserError(f"{key}: there is no folder {folder.absolute()}. Check the path.")
         folder = _from_hub(path, key, weights)
     if not (folder / "config.json").is_file():
         folder = _exported_model(folder, key)

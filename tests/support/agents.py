@@ -83,7 +83,6 @@ class ScriptedEngine:
 
     def abort(self, ids):
         assert not ids
-        return []
 
 
 def settings_for(folder, *options, schemas=None):

@@ -8,7 +8,7 @@ import numpy as np
 
 from config.failures import Failure
 from rollout.batch import Finish, Prompt, objects
-from rollout.engines.base import Completion
+from rollout.engines.running import RunningRequest
 from rollout.engines.settings import EngineSettings
 from rollout.episodes import SingleTurnRequests
 from rollout.replica import ReplicaRollout, SliceResult
@@ -31,29 +31,29 @@ class CountingEngine:
     """
 
     def __init__(self):
-        self.version, self.running, self.steps = None, {}, 0
+        self.version, self.states, self.steps = None, {}, 0
 
     def add(self, request):
         assert request.prompt_ids[1:] == tuple(range(request.used_tokens))
-        self.running[request.id] = (request.prompt_ids[0], request.used_tokens, [])
+        self.states[request.id] = RunningRequest(request)
 
     def step(self):
         self.steps += 1
-        for _, used, tokens in self.running.values():
-            tokens.append(used + len(tokens))
-        ended = [
-            key for key, (length, _, tokens) in self.running.items() if tokens[-1] + 1 == length
-        ]
-        return self.abort(ended, Finish.STOP)
+        ended = []
+        for state in self.states.values():
+            token = state.request.used_tokens + len(state.tokens.token_ids)
+            state.add_token(token, -self.version, self.version)
+            if token + 1 == state.request.prompt_ids[0]:
+                ended.append(state.completion(Finish.STOP))
+        self.abort([completion.id for completion in ended])
+        return ended
 
-    def abort(self, ids, finish=Finish.PAUSED):
-        sampled = {key: self.running.pop(key)[2] for key in ids}
-        return [
-            Completion(
-                key, tokens, [-self.version] * len(tokens), finish, [self.version] * len(tokens)
-            )
-            for key, tokens in sampled.items()
-        ]
+    def running(self, ids):
+        return [self.states[key] for key in ids]
+
+    def abort(self, ids):
+        for key in ids:
+            del self.states[key]
 
 
 class CountingGroup:

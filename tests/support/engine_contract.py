@@ -94,7 +94,8 @@ def check_contract(worker):
     engine.add(replace(request, id=7))
     assert engine.step() == []
     engine.clear_prefix_cache()  # It leaves running requests alone.
-    assert all(paused.token_ids == alone.token_ids[:1] for paused in engine.abort([6]))
+    assert all(state.tokens.token_ids == alone.token_ids[:1] for state in engine.running([6]))
+    engine.abort([6])
     assert [(done.id, done.token_ids) for _ in range(20) for done in engine.step()] == [
         (7, alone.token_ids)
     ]

@@ -38,7 +38,7 @@ class StrictEngine:
 
     def abort(self, ids):
         self.added -= set(ids)
-        return self.inner.abort(ids)
+        self.inner.abort(ids)
 
     def load(self, weights, version):
         assert "weights" in self.awake, "weights were sent to unmapped memory"

@@ -107,15 +107,12 @@ class BuiltinEngine:
         return [row for batch in self._batches for row in batch.rows if row.request.id in ids]
 
     @torch.inference_mode()
-    def abort(self, ids: Sequence[int]) -> list[Completion]:
-        aborted = set(ids)
-        paused = [row.completion() for row in self.running(aborted)]
+    def abort(self, ids: Sequence[int]) -> None:
         for request_id in ids:
             self._waiting.pop(request_id, None)
         for batch in self._batches:
-            batch.drop(aborted)
+            batch.drop(set(ids))
         self._batches = [batch for batch in self._batches if batch.rows]
-        return paused
 
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:

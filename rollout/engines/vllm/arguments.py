@@ -71,6 +71,7 @@ def vllm_arguments(
         # The workers exist already, and vLLM joins their process group.
         "distributed_executor_backend": "external_launcher",
         "tensor_parallel_size": rollout.tensor_model_parallel_size,
+        "enable_expert_parallel": rollout.expert_parallel_size > 1,
         "distributed_timeout_seconds": int(settings.timeout_s),
         "disable_custom_all_reduce": True,
         "disable_log_stats": True,
@@ -83,8 +84,6 @@ def vllm_arguments(
         "enable_prefix_caching": rollout.enable_prefix_caching,
         "enforce_eager": rollout.enforce_eager or not on_gpu,
     }
-    if rollout.expert_parallel_size > 1:
-        arguments["enable_expert_parallel"] = True
     # vLLM quantizes each layer as its weights arrive, in blocks of 128 by 128 as verl does.
     if rollout.quantization:
         arguments |= {
@@ -98,9 +97,8 @@ def vllm_arguments(
     spec = vllm_spec_of(architecture, settings.has_images)
     # Only a function can remove parts of the config.
     if spec.vllm_has_text_class or quantization_of(folder):
-        overrides = settings.model.override_config
         arguments["hf_overrides"] = functools.partial(
-            _config_to_run, overrides, spec.vllm_has_text_class
+            _config_to_run, settings.model.override_config, spec.vllm_has_text_class
         )
     if spec.images and settings.has_images:
         arguments |= {

@@ -118,17 +118,18 @@ class VllmEngine:
             return []
         ended = self._outputs.take(*(self._unread.popleft() if self._unread else self._step_core()))
         # vLLM has dropped the others itself, but does not know that these have ended.
-        self._abort([completion.id for completion in ended if completion.error])
+        self.abort([completion.id for completion in ended if completion.error])
         self._outputs.close(completion.id for completion in ended)
         return ended
 
     def running(self, ids: Collection[int]) -> list[RunningRequest]:
         return self._outputs.running(ids)
 
-    def abort(self, ids: Sequence[int]) -> list[Completion]:
-        paused = [state.completion() for state in self.running(ids)]
-        self._abort(ids)
-        return paused
+    def abort(self, ids: Sequence[int]) -> None:
+        # Given several, vLLM frees their blocks in the order of a set, which differs between the
+        # ranks of a replica.
+        for name in self._outputs.close(ids):
+            self._client.abort_requests([name])
 
     def load(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         # The step in flight is stamped with the old version. After that there is none until the
@@ -177,12 +178,6 @@ class VllmEngine:
         if request.constraint and self._obstacle:
             return self._grammars.refusal(f"vLLM cannot follow a constraint with {self._obstacle}")
         return self._grammars.guide(request)
-
-    def _abort(self, ids: Sequence[int]) -> None:
-        # Given several, vLLM frees their blocks in the order of a set, which differs between the
-        # ranks of a replica.
-        for name in self._outputs.close(ids):
-            self._client.abort_requests([name])
 
     def _step_core(self) -> tuple[list[Any], int]:
         runner = self._core.model_executor.driver_worker.model_runner

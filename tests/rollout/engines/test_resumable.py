@@ -25,7 +25,7 @@ def stopped_at(decode, tokens, stop, earlier=0):
         (
             end
             for end in range(earlier, len(tokens) + 1)
-            if texts.completed({7: tokens[earlier:end]})
+            if texts.is_complete(7, tokens[earlier:end])
         ),
         None,
     )

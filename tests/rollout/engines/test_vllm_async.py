@@ -82,7 +82,8 @@ def test_the_ranks_free_their_blocks_in_the_same_order(load):
             engine.add(Request(number, (number, *PROMPT), Sampling(20), number))
         for _ in range(4):
             engine.step()
-        assert len(engine.abort(range(12))) == 12
+        assert len(engine.running(range(12))) == 12
+        engine.abort(range(12))
         free = core_of(engine).scheduler.kv_cache_manager.block_pool.free_block_queue
         return [block.block_id for block in free.get_all_free_blocks()]
 

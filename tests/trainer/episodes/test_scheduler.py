@@ -197,7 +197,7 @@ def test_separate_engines_sample_the_next_batch_during_the_update():
     scheduler = counting_scheduler(config, Rows([(1, True), (9, True)]), group)
     scheduler.next(Meter())
     deadline = time.monotonic() + 30
-    while group.engines[0].running and time.monotonic() < deadline:  # This is the update.
+    while group.engines[0].states and time.monotonic() < deadline:  # This is the update.
         time.sleep(0.001)
     group.version = 1
     batch = scheduler.next(Meter())
