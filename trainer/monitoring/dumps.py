@@ -1,7 +1,6 @@
 """Write episodes as text records, for JSON Lines files and for loggers."""
 
 import json
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -91,15 +90,9 @@ def write_lines(rows: Iterable[Record], file: Path, mode: str) -> None:
     """Write or append records to a JSON Lines file."""
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open(mode, encoding="utf-8", errors="backslashreplace") as lines:
-        lines.writelines(
-            json.dumps(finite(to_json_value(row)), ensure_ascii=False) + "\n" for row in rows
-        )
+        lines.writelines(json.dumps(finite(row), ensure_ascii=False) + "\n" for row in rows)
 
 
 def finite(value: Any) -> Any:
-    """Return `value` with None in place of each NaN or infinity, which JSON cannot hold."""
-    if isinstance(value, dict):
-        return {name: finite(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    """Return `value` in JSON's types, with None for each NaN or infinity, which JSON lacks."""
+    return json.loads(json.dumps(to_json_value(value)), parse_constant=lambda _: None)

@@ -32,6 +32,7 @@ class Logger:
     run_id_variable = ""
     """The environment variable with which the user may name the service's run, which then never
     changes."""
+    has_failed = False
 
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         """Start logging.
@@ -57,6 +58,7 @@ class Logger:
 
     def mark_failed(self) -> None:
         """Note that the run has ended with an error or a signal. `close` follows."""
+        self.has_failed = True
 
     def close(self) -> None:
         """Flush and release whatever the logger holds, at the end of the run."""
@@ -111,7 +113,7 @@ class WandbLogger(Logger):
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         import wandb
 
-        trainer, self._table, self._exit_code = settings["trainer"], wandb.Table, 0
+        trainer, self._table = settings["trainer"], wandb.Table
         if offline := why_wandb_is_offline():
             log.warning(
                 "%s, so it logs offline, under %s. `wandb sync` uploads that later.",
@@ -142,11 +144,8 @@ class WandbLogger(Logger):
         # The step's metrics follow, and wandb takes nothing more for a step that is committed.
         self._run.log({"val/generations": table}, step=step, commit=False)
 
-    def mark_failed(self) -> None:
-        self._exit_code = 1
-
     def close(self) -> None:
-        self._run.finish(self._exit_code)
+        self._run.finish(int(self.has_failed))
 
 
 def why_wandb_is_offline() -> str | None:
@@ -190,34 +189,28 @@ class TensorboardLogger(Logger):
             named = str(own_folder(Path(named), Owner(settings["run_id"], folder), is_empty))
         self._open = functools.partial(SummaryWriter, named or folder / "tensorboard")
         self._writer: Any = None
-        self._next_step = 0
+        """It is opened by `rewind`, which comes before any other call."""
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        now, writer = time.time(), self._writer_at(step)
+        now = time.time()
         for name, value in metrics.items():
-            writer.add_scalar(name, value, step, now)
-        writer.flush()
-        self._next_step = step + 1
+            self._writer.add_scalar(name, value, step, now)
+        self._writer.flush()
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         # TensorBoard reads Markdown, in which indented lines are shown as they are.
         fields = [f"{name}: {sample[name]}" for sample in samples for name in SAMPLE_COLUMNS]
         text = "\n".join(f"    {line}" for field in fields for line in field.splitlines())
-        self._writer_at(step).add_text("val/generations", text, step)
+        self._writer.add_text("val/generations", text, step)
 
     def close(self) -> None:
         if self._writer:
             self._writer.close()
 
-    def _writer_at(self, step: int) -> Any:
-        """Return the writer.
-
-        After a start or a rewind it is new, and has TensorBoard drop the steps from here on.
-        """
-        if not self._writer or step < self._next_step:
-            self.close()
-            self._writer, self._next_step = self._open(purge_step=step), step
-        return self._writer
+    def rewind(self, step: int) -> None:
+        """Open a new writer, which has TensorBoard drop the later steps."""
+        self.close()
+        self._writer = self._open(purge_step=step + 1)
 
 
 @register_logger("file")

@@ -30,7 +30,7 @@ class MlflowLogger(Logger):
         from mlflow import MlflowClient
         from mlflow.entities import Metric, Param
 
-        self._client, self._metric, self._status = MlflowClient(), Metric, "FINISHED"
+        self._client, self._metric = MlflowClient(), Metric
         self._id = os.environ.get(self.run_id_variable) or self._own_run(settings)
         self._client.update_run(self._id, status="RUNNING")
         # MLflow does not let a parameter change.
@@ -84,11 +84,8 @@ class MlflowLogger(Logger):
             self._id, json.dumps(rows, indent=1), f"val_generations/step_{step}.json"
         )
 
-    def mark_failed(self) -> None:
-        self._status = "FAILED"
-
     def close(self) -> None:
-        self._client.set_terminated(self._id, self._status)
+        self._client.set_terminated(self._id, "FAILED" if self.has_failed else "FINISHED")
 
 
 def _mlflow_name(name: str) -> str:
@@ -113,7 +110,7 @@ class SwanlabLogger(Logger):
     def __init__(self, settings: dict[str, Any], folder: Path) -> None:
         import swanlab
 
-        trainer, self._text, self._state = settings["trainer"], swanlab.Text, "success"
+        trainer, self._text = settings["trainer"], swanlab.Text
         named = os.environ.get("SWANLAB_MODE")
         mode = named or ("online" if swanlab.Settings().api_key else "offline")
         if mode == "offline" and "SWANLAB_MODE" not in os.environ:
@@ -150,11 +147,8 @@ class SwanlabLogger(Logger):
         ]
         self._run.log({"val/generations": list(map(self._text, texts))}, step=step)
 
-    def mark_failed(self) -> None:
-        self._state = "crashed"
-
     def close(self) -> None:
-        self._run.finish(self._state)
+        self._run.finish("crashed" if self.has_failed else "success")
 
 
 @register_logger("trackio")

@@ -47,8 +47,7 @@ class Recorder:
 
         Call it before the update, which may fail.
         """
-        trainer = self._config
-        if step in trainer.save_episodes:
+        if step in self._config.save_episodes:
             tokenizer = self._prompts.tokenizer
             with (
                 writing(f"The episodes of step {step}"),
@@ -59,9 +58,9 @@ class Recorder:
                     harmless, step, total_steps, algorithm_state, tokenizer.vocabulary_digest
                 )
                 saved.write(self._folder.step_file("episodes", step))
-        if trainer.rollout_data_dir:
+        if folder := self._config.rollout_data_dir:
             with meter.time("dump_rollout_generations"):
-                dump(records(episodes, self._prompts, step=step), trainer.rollout_data_dir, step)
+                dump(records(episodes, self._prompts, step=step), folder, step)
 
     def keep_samples(self, episodes: Batch, trained: Batch | None, step: int) -> None:
         """Save a few groups for the report. `trained` holds the rows that have advantages."""

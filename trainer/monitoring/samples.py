@@ -7,7 +7,6 @@ import numpy as np
 from config.secrets import KnownSecrets
 from rollout.batch import Batch, Finish
 from rollout.groups import Groups
-from tandem_internal.json_values import to_json_value
 from trainer.data.prompts import PromptSet
 from trainer.monitoring.dumps import finite
 from trainer.monitoring.transcripts import Part, opens_with_prompt, parts_of
@@ -76,7 +75,7 @@ def sampled_groups(
                 ],
             }
         )
-    return finite(to_json_value(groups))
+    return finite(groups)
 
 
 def _notable_groups(episodes: Batch, count: int) -> list[int]:
