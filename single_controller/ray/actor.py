@@ -141,9 +141,6 @@ class WorkerActor:
         except Exception as error:
             return _report(error)
 
-    def ping(self) -> None:
-        """Do nothing. The call fails if the actor has died."""
-
 
 def _report(error: Exception) -> RemoteException:
     trace = "".join(traceback.format_exception(error))

@@ -20,7 +20,7 @@ from ray._private.node import Node
 
 from config.errors import RunError, TemporaryError, UserError, first_line
 from config.log import log
-from single_controller.ray.private_variables import withholding_secrets
+from single_controller.ray.private_variables import withheld, withhold_secrets
 from tandem_internal.machine import (
     STOP_SIGNALS,
     environment_with,
@@ -60,7 +60,8 @@ def connect(**ray_init: Any) -> Iterator[None]:
     # `ray job submit` sets RAY_ADDRESS too.
     address = options.pop("address", None) or os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as cleanup:
-        options = cleanup.enter_context(withholding_secrets(options))
+        cleanup.callback(withheld.clear)
+        options = withhold_secrets(options)
         # Ray would replace the handler of SIGTERM with one that exits at once.
         with patch.object(ray._private.utils, "set_sigterm_handler", lambda handler: None):
             if address == "local":

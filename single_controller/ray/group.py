@@ -112,8 +112,9 @@ class RayWorkerGroup(WorkerGroup):
         self._placement_group = resource_pool.reserve(ray_wait_register_center_timeout, check)
         try:
             self._start_actors(resource_pool, ray_wait_register_center_timeout)
-            default_timeout = Timeout(ray_wait_register_center_timeout, WAIT_KEY, logs_waiting=True)
-            self._monitor.timeout = import_timeout or default_timeout
+            self._monitor.timeout = import_timeout or Timeout(
+                ray_wait_register_center_timeout, WAIT_KEY, logs_waiting=True
+            )
             # Libraries read their variables when they are imported, so those are set first.
             self._set_up_actors(worker_env or {}, neighbours)
             self.prepared = self._run_on_actors("prepare", prepare)
@@ -156,7 +157,9 @@ class RayWorkerGroup(WorkerGroup):
         ]
 
     def check_alive(self, phase: str) -> None:
-        self._collect(phase, {rank: actor.ping.remote() for rank, actor in enumerate(self._actors)})
+        self._collect(
+            phase, {rank: actor.__ray_ready__.remote() for rank, actor in enumerate(self._actors)}
+        )
 
     def shutdown(self) -> None:
         if self._actors:
@@ -282,7 +285,7 @@ class RayWorkerGroup(WorkerGroup):
                     )
                 # A rank that has already answered can still die while the others work.
                 idle = set(range(len(self._actors))) - set(pending.values())
-                pending |= {self._actors[rank].ping.remote(): rank for rank in idle}
+                pending |= {self._actors[rank].__ray_ready__.remote(): rank for rank in idle}
         return [results[rank] for rank in calls]
 
     def _fail(self, phase: str, failures: dict[int, Failure], pending: dict[Any, int]) -> NoReturn:

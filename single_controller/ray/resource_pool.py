@@ -86,17 +86,14 @@ class RayResourcePool:
             len(bundles) > 1 or (self.use_gpu and gpus_per_node() < self.world_size)
         )
         start = logged_at = time.monotonic()
-        last_status = ""
         try:
             while not is_impossible and (remaining_s := start + timeout_s - time.monotonic()) > 0:
                 if reservation.wait(min(remaining_s, 1)):
                     return reservation
                 check()
                 if remaining_s > 1 and time.monotonic() > logged_at + LOG_INTERVAL_S:
-                    status, logged_at = self._status(), time.monotonic()
-                    details = status if status == last_status else f"{status} {self._causes()}"
-                    log.info("Waiting for devices. %s", details)
-                    last_status = status
+                    logged_at = time.monotonic()
+                    log.info("Waiting for devices. %s %s", self._status(), self._causes())
             fix = f"Change {self.keys}"
             fix += ", or set trainer.device=cpu to train without GPUs." if self.use_gpu else "."
             waited = "" if is_impossible else f" after {timeout_s:g} s ({WAIT_KEY})"
