@@ -37,6 +37,7 @@ __all__ = [
 # These need torch, which a mistake in the overrides should not have to wait for.
 IMPORTED_ON_USE = {
     "OnlineAlgorithm": "trainer.algorithms.base",
+    "Totals": "workers.losses.aggregation",
     "supervised_loss": "workers.losses.objectives",
 }
 

@@ -1,9 +1,12 @@
 """An algorithm from outside the package gets the whole run around it."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from config.errors import UserError
+from rollout.batch import Batch
 from tests.support import naive
 from tests.support.launches import (
     ACTOR,
@@ -17,6 +20,11 @@ from tests.support.launches import (
     train,
 )
 from tests.support.models import stock_model
+from tests.support.workers import local_workers
+from trainer.algorithms.base import Schedule
+from trainer.monitoring.meter import Meter
+from trainer.plugins import OnlineAlgorithm, supervised_loss
+from trainer.run import loop
 from trainer.storage.episode_files import SavedStep
 
 PLUGIN = ROOT / "examples" / "demo" / "rejection_sampling.py"
@@ -62,3 +70,32 @@ def test_the_plugin_is_short():
 def test_a_wrong_choice_is_refused(tmp_path, override, problem):
     with pytest.raises(UserError, match=problem):
         job_of(*letter_task(tmp_path, "model"), *CHOSEN, override)
+
+
+class Mistaken(OnlineAlgorithm):
+    def learn(self, batch, schedule, meter):
+        self.actor.forward_backward(batch, self.loss)  # No optim_step follows.
+
+    def state_dict(self):
+        return {1: "a key that JSON turns into text"}
+
+
+def test_mistakes_that_would_train_wrongly_are_refused(tiny_model):
+    batch = naive.random_batch()
+    with local_workers(tiny_model()) as workers:
+        actor = workers.models.actor
+        loss = partial(supervised_loss, config=workers.config.actor)
+        algorithm = Mistaken(workers.config, workers.models)
+        algorithm.loss = loss
+        with pytest.raises(UserError, match="has no gradient"):
+            actor.optim_step(0)
+        with pytest.raises(UserError, match="share an id"):
+            actor.forward(Batch.concat([batch, batch]), old_log_probs="log_probs")
+        with pytest.raises(UserError, match="declared no model 'ref'"):
+            workers.models["ref"]
+        with pytest.raises(UserError, match="left the actor's update open"):
+            loop.learn(algorithm, batch, Schedule(1, 1), 0, Meter())
+        with pytest.raises(UserError, match="denominators of both"):
+            actor.forward_backward(batch, loss)
+        with pytest.raises(UserError, match="would not give back"):
+            loop._state_of(algorithm)

@@ -69,7 +69,7 @@ class PolicyGradient(OnlineAlgorithm):
             yield f"no greedy baselines, which algorithm.adv_estimator={estimator} reads"
 
     def state_dict(self) -> dict[str, Any]:
-        return {"kl_coefficient": self._rewards.kl_coefficient}
+        return {"kl_coefficient": float(self._rewards.kl_coefficient)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "kl_coefficient" in state and self._algorithm.kl_ctrl.type == "adaptive":
@@ -152,8 +152,8 @@ class PolicyGradient(OnlineAlgorithm):
         with meter.time("update_critic"):
             sent = batch.only("values", "returns")
             steps = optimizer_steps(critic, sent, batch.trainable, batch.trainable)
-            for number, step in enumerate(steps, 1):
-                critic.forward_backward(step.rows, self._critic_loss, step.totals)
+            for number, mini_batch in enumerate(steps, 1):
+                critic.forward_backward(mini_batch.rows, self._critic_loss, mini_batch.totals)
                 meter |= critic.optim_step(lr, ends_update=number == len(steps))
 
     def update_actor(self, batch: Batch, lr: float, meter: Meter) -> Batch:
@@ -165,19 +165,19 @@ class PolicyGradient(OnlineAlgorithm):
             unmeasured = self._without_old_policy(steps)
             columns = self.old_policy_columns(is_replayed=len(steps) > 1)
             passes: dict[MiniBatch, Pass] = {}
-            for number, step in enumerate(steps, 1):
+            for number, mini_batch in enumerate(steps, 1):
                 wanted = columns if number == 1 and unmeasured else {}
                 done = self.actor.forward_backward(
-                    step.rows, self._actor_loss, step.totals, **wanted
+                    mini_batch.rows, self._actor_loss, mini_batch.totals, **wanted
                 )
-                passes[step] = done
+                passes[mini_batch] = done
                 if wanted:  # Until the first optimizer step, the actor is still the old policy.
-                    step.rows = done.rows
+                    mini_batch.rows = done.rows
                     for later in unmeasured[1:]:
                         later.rows = self.actor.forward(later.rows, **wanted)
                 meter |= self.actor.optim_step(lr, ends_update=number == len(steps))
             meter |= balance_metrics(batch, passes.values()) | token_metrics(batch, passes.values())
-            sample = policy_sample(batch, [step.rows for step in unmeasured])
+            sample = policy_sample(batch, [mini_batch.rows for mini_batch in unmeasured])
         meter["actor/skipped_rows_ratio"] = 1 - computed.mean()
         if self._settings.use_kl_loss:
             meter["actor/kl_coef"] = self._settings.kl_loss_coef

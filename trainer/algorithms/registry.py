@@ -21,6 +21,10 @@ def plugin_algorithms() -> list[str]:
 
 
 def algorithm_class(config: Config) -> "type[Algorithm]":
+    """Return the run's algorithm.
+
+    By default, and so for PPO and GRPO, that is `policy_gradient`.
+    """
     if config.algorithm_name not in ALGORITHMS:
         importlib.import_module(f"{__package__}.{config.algorithm_name}")
     return ALGORITHMS[config.algorithm_name]

@@ -133,6 +133,11 @@ def _algorithm_rules(config: Config) -> Iterator[Rule]:
     actor = config.actor
     estimator = ESTIMATORS[config.algorithm.adv_estimator]
     loss = chosen_loss(actor, config.correction)
+    yield (
+        f"{ACTOR}.{{ppo_epochs,ppo_mini_batch_size,entropy_coeff,use_kl_loss,clip_ratio*}}",
+        not config.algorithm.name,
+        f"code in {config.algorithm.name} that reads it",
+    )
     yield "critic.*", estimator.needs_critic, "algorithm.adv_estimator=gae"
     for section, switch, chosen, registry in (
         ("algorithm", "algorithm.adv_estimator", estimator, ESTIMATORS),

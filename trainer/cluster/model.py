@@ -4,11 +4,13 @@
   the caller fixes the loss's denominators.
 - An update is the optimizer steps of one training step. From its first `forward_backward` to its
   last `optim_step`, the model and its optimizer stay on the device.
+- Each method calls the one of the same name on every rank: see `TrainingWorker`.
 """
 
 from pathlib import Path
 from typing import Any
 
+from config.errors import UserError
 from rollout.batch import Batch
 from rollout.episodes import request_seed
 from single_controller.base.group import WorkerGroup
@@ -45,14 +47,16 @@ class Model:
         """The number of updates that have begun."""
         self._group = group
         self._planner = planner
-        self._update: UpdateTally | None = None
+        self.update: UpdateTally | None = None
+        """The update that is under way."""
+        self._has_gradient = False
         self._trial_row: Batch | None = None
         """A row that it has trained on since `require_sound`."""
 
     def forward(self, batch: Batch, **columns: str) -> Batch:
         """Return the batch with new columns, which have a value for each response token."""
         rows = batch.only("routed_experts") if self.role.router_replay == "R3" else batch.only()
-        work = self._planner.plan(self.name, self._needed(rows), self._update is not None)
+        work = self._plan(rows)
         with showing_progress(self._group, f"{self.name} forward", sum(map(len, work))):
             answers = self._group.forward(work, *self._for_all_ranks(self.name, columns))
         return self._joined(batch, answers, columns)
@@ -65,11 +69,16 @@ class Model:
         `totals` are the loss's denominators. Where an optimizer step has several calls, or rows
         that are left out, give each call those of all rows. By default they are this batch's.
         """
-        assert self.role.training, f"the {self.name} is not declared to train"
-        if not self._update:
-            self._update = UpdateTally(self.name, self.info, self.peak_flops)
+        if self._has_gradient and not totals:
+            raise UserError(
+                f"The {self.name}'s forward_backward is called twice before optim_step, so each "
+                "call needs the denominators of both. Pass Totals.of(first, second)."
+            )
+        self._has_gradient = True
+        if not self.update:
+            self.update = UpdateTally(self.name, self.info, self.peak_flops)
             self.updates += 1
-        work = self._planner.plan(self.name, self._needed(batch), is_update=True)
+        work = self._plan(batch)
         seed = request_seed(f"{self.role.seed}/{self.name}", int(batch.groups[:1].sum()))
         order = BackwardOrder(loss, totals or Totals.of(batch), columns, seed)
         # A micro-batch counts before its backward pass, so each rank has one unit more.
@@ -80,19 +89,20 @@ class Model:
             self._trial_row = batch.only().take([int(batch.lengths.argmin())])
         rows = self._joined(batch, answers, columns)
         stride = self.info.sequence_ranks
-        return self._update.add(rows, work[::stride], sum(packed_tokens[::stride]))
+        return self.update.add(rows, work[::stride], sum(packed_tokens[::stride]))
 
     def optim_step(self, lr: float, ends_update: bool = True) -> Metrics:
         """Clip and apply the gradient, or skip it if it is not finite. Return the update's metrics.
 
         Say that it does not end the update if another step follows in this training step.
         """
-        update = self._update
-        assert update, "optim_step needs a forward_backward before it"
+        if not (self._has_gradient and (update := self.update)):
+            raise UserError(f"The {self.name} has no gradient. Call forward_backward first.")
+        self._has_gradient = False
         reports = self._group.optim_step(self.name, lr, ends_update)
         self.version = reports[0].version
         if ends_update:
-            self._update = None
+            self.update = None
         if weight := reports[0].non_finite_weight:
             raise diverged(f"After an update, the {self.name}'s {weight} is NaN, infinite or huge")
         return update.metrics(reports, lr)
@@ -111,9 +121,13 @@ class Model:
             self.forward(self._trial_row, values="values")
         self._trial_row = None
 
-    def _needed(self, batch: Batch) -> Batch:
-        """Leave out the largest column where the model computes no log-probs."""
-        return batch if self.role.kind == "policy" else batch.without_kept_sets()
+    def _plan(self, batch: Batch) -> list[list[Batch]]:
+        """Return each rank's micro-batches. Within an update, all have the update's limits."""
+        if len(set(batch.ids.tolist())) < len(batch):  # Prompts and outputs are found by id.
+            raise UserError(f"Rows for the {self.name} share an id. Give each group its own.")
+        # The kept sets are the largest column, and only log-probs need them.
+        rows = batch if self.role.kind == "policy" else batch.without_kept_sets()
+        return self._planner.plan(self.name, rows, is_update=self.update is not None)
 
     def _for_all_ranks(self, *arguments: Any) -> list[list[Any]]:
         return [[argument] * self._group.world_size for argument in arguments]

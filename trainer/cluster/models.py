@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from config.errors import UserError
 from config.schema import ACTOR_ROLE
 from single_controller.base.group import WorkerGroup
 from trainer.cluster.micro_batches import MicroBatchPlanner
@@ -25,13 +26,16 @@ class Models(dict[str, Model]):
         infos: Mapping[str, ModelInfo],
         limits: MicroBatchLimits,
     ) -> None:
-        self.group = group
+        self.worker_group = group
         self.stop = stop
         self.roles = roles
         self.planner = MicroBatchPlanner(limits, roles, infos, group.world_size)
         for name, role in roles.items():
             self[name] = Model(name, role, infos[name], group, self.planner)
         self.actor = self[ACTOR_ROLE]
+
+    def __missing__(self, name: str) -> Model:
+        raise UserError(f"The algorithm has declared no model {name!r}. Add it in `roles`.")
 
     @property
     def updates(self) -> int:
@@ -40,11 +44,11 @@ class Models(dict[str, Model]):
 
     def status(self) -> dict[str, float]:
         """Show the workers' new warnings, and return the highest of each memory metric."""
-        return worker_status(self.group)
+        return worker_status(self.worker_group)
 
     def finish_checkpoint(self) -> bool:
         """Wait for the checkpoint being written. If it fails, show the cause and return False."""
-        is_complete = self.group.finish_checkpoint()[0]
+        is_complete = self.worker_group.finish_checkpoint()[0]
         self.status()
         return is_complete
 
@@ -62,4 +66,4 @@ class Models(dict[str, Model]):
             }
         contents = {name: parts for name, parts in contents.items() if parts}
         self.actor.version = checkpoint.record.progress.weight_version
-        self.group.load_checkpoint(checkpoint.folder, contents, self.actor.version)
+        self.worker_group.load_checkpoint(checkpoint.folder, contents, self.actor.version)

@@ -129,7 +129,13 @@ def _went_through(outcome: Outcome) -> str:
     )
     done = ["validation"] if has_validated else []
     if not outcome.config.trainer.val_only:
-        done = ["training", *done, "save", "resume"]
+        has_updated = outcome.series("perf/tflop/actor")
+        done = [
+            "training" if has_updated else "steps without an update of the actor",
+            *done,
+            "save",
+            "resume",
+        ]
     failures = sum(outcome.series("reward/failures") + outcome.series("val-aux/reward/failures"))
     return f"The rehearsal went through {', '.join(done)}. {failures:g} episode(s) failed."
 

@@ -41,7 +41,7 @@ class Checkpointer:
         self._writing: int | None = None
         self._has_model = False
         """Whether the newest checkpoint holds a Hugging Face folder."""
-        self.models.group.before_shutdown = self._wait_for_writer
+        self.models.worker_group.before_shutdown = self._wait_for_writer
 
     def is_due(self, step: int) -> bool:
         if self.config.save_freq is None:
@@ -174,5 +174,5 @@ class Checkpointer:
         keep = limits if contents is self._contents else (None, None)
         record = replace(self.record, progress=snapshot.progress, contents=shards)
         finish = functools.partial(commit, folder, record, *keep)
-        self.models.group.start_checkpoint(temporary_path(folder), shards, finish)
+        self.models.worker_group.start_checkpoint(temporary_path(folder), shards, finish)
         self._writing = snapshot.step

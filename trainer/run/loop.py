@@ -43,7 +43,7 @@ class Trainer:
         self.length = setup.length
         self.models = algorithm.models
         self.recorder = Recorder(folder.trainer_config, folder, rows, config.rollout.n)
-        self.profiler = Profiler(config, self.models.group, folder.traces)
+        self.profiler = Profiler(config, self.models.worker_group, folder.traces)
         gap = explained_gap(config, algorithm.actor.info.is_fp32)
         self.health = HealthMonitor(config, gap, algorithm.needs_signal)
         self.callbacks = Callbacks(config.trainer.callbacks, rows)
@@ -113,20 +113,21 @@ class Trainer:
         seed_plugins(self.config.seed, step, "/prompts")
         with self.profiler.tracing(step), meter.time("step"):
             meter["training/epoch"] = self.length.epoch(self.progress)
-            episodes = self.source.next(meter)
+            episodes = self.source.next(meter)  # This is where the engines get the new weights.
             episodes = self.algorithm.prepare(episodes, self.setup, meter)
             state = _state_of(self.algorithm)
             self.recorder.keep_episodes(episodes, step, schedule.total_steps, state, meter)
             with_advantages = learn(self.algorithm, episodes, schedule, self.config.seed, meter)
-            self._finish_step(meter)  # An error in the bookkeeping below must not cost the update.
+            # An error in the bookkeeping below must not cost the update.
+            self._take_snapshot(meter)
             self.recorder.keep_samples(episodes, with_advantages, step)
             self.recorder.keep_never_solved(self._snapshot)
             meter |= self.source.metrics(episodes) | self.models.status()
         own_devices = self.setup.generator.own_devices if self.setup.generator else 0
-        meter |= speed_metrics(episodes, meter, self.models.group.world_size + own_devices)
+        meter |= speed_metrics(episodes, meter, self.models.worker_group.world_size + own_devices)
         meter["training/global_step"] = step
         self.health.observe(episodes, meter)
-        self._finish_step(meter)  # A checkpoint keeps the step's metrics, which are now complete.
+        self._take_snapshot(meter)  # A checkpoint keeps the step's metrics, which are now complete.
         return episodes
 
     def _conclude(self, episodes: Batch, meter: Meter) -> Step:
@@ -140,7 +141,7 @@ class Trainer:
         self.setup.loggers.log(step.number, meter)
         return step
 
-    def _finish_step(self, meter: Meter) -> None:
+    def _take_snapshot(self, meter: Meter) -> None:
         """Make this step the one that a checkpoint saves."""
         progress = replace(
             self.source.snapshot.progress,
@@ -189,20 +190,31 @@ class Trainer:
 def learn(
     algorithm: Algorithm, episodes: Batch, schedule: Schedule, seed: int, meter: Meter
 ) -> Batch | None:
-    """Let the algorithm learn from the episodes that have a token to train, if any has."""
+    """Let the algorithm learn from the episodes that have a token to train, if any has.
+
+    Return them if it has given them advantages.
+    """
     seed_plugins(seed, schedule.step)  # A sampler may have drawn any count of numbers meanwhile.
     algorithm.models.stop.check()  # From here on the weights may change, so the step must finish.
     trainable = episodes.where(episodes.trainable)
-    return algorithm.learn(trainable, schedule, meter) if len(trainable) else None
+    learned = algorithm.learn(trainable, schedule, meter) if len(trainable) else None
+    if unfinished := [name for name, model in algorithm.models.items() if model.update]:
+        raise UserError(
+            f"`learn` has left the {unfinished[0]}'s update open. End it with optim_step."
+        )
+    return learned if learned and learned.advantages is not None else None
 
 
 def _state_of(algorithm: Algorithm) -> dict[str, Any]:
     """Return a copy of the state as a checkpoint will hold it, so later steps cannot change it."""
-    try:
-        return json.loads(json.dumps(algorithm.state_dict()))
-    except TypeError as error:
-        name = type(algorithm).__name__
-        raise UserError(f"{name}.state_dict must return what JSON can hold: {error}.") from None
+    state = algorithm.state_dict()
+    stored = json.loads(json.dumps(state, default=str, skipkeys=True))
+    if repr(stored) != repr(state):
+        raise UserError(
+            f"A checkpoint would not give back {type(algorithm).__name__}.state_dict() as it is. "
+            "Use only Python's own numbers, texts, lists, and dicts whose keys are texts."
+        )
+    return stored
 
 
 def seed_plugins(seed: int, step: int, phase: str = "") -> None:
