@@ -25,6 +25,8 @@ class Timeout:
     seconds: float = math.inf
     key: str = ""
     """The config key that changes it, for error messages."""
+    logs_waiting: bool = False
+    """Whether the driver logs now and then which ranks it is waiting for."""
 
 
 class Call(Protocol):

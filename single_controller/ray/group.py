@@ -113,7 +113,7 @@ class RayWorkerGroup(WorkerGroup):
         try:
             self._start_actors(resource_pool, ray_wait_register_center_timeout)
             self._monitor.timeout = import_timeout or Timeout(
-                ray_wait_register_center_timeout, WAIT_KEY
+                ray_wait_register_center_timeout, WAIT_KEY, logs_waiting=True
             )
             # Libraries read their variables when they are imported, so those are set first.
             self._set_up_actors(worker_env or {}, neighbours)
@@ -254,7 +254,7 @@ class RayWorkerGroup(WorkerGroup):
         return PendingCall(self, method, references)
 
     def _require_progress(self, phase: str, waiting: list[int]) -> None:
-        if stalled := self._monitor.stalled_ranks(waiting):
+        if stalled := self._monitor.stalled_ranks(phase, waiting):
             self._kill()
             raise stall_error(stalled, phase, self._monitor, self.locations)
 

@@ -15,10 +15,12 @@ from typing import Any, NamedTuple
 
 from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
 
+from config.log import log
 from single_controller.base.group import Timeout
 
 HEARTBEAT_INTERVAL_S = 0.5
 CHECK_INTERVAL_S = 10.0
+LOG_INTERVAL_S = 30.0
 STACK_FRAMES = 12
 
 
@@ -75,12 +77,22 @@ class HeartbeatMonitor:
 
     def start_call(self) -> None:
         """Restart the clocks, at the start of a call."""
-        self._progressed_at = self._checked_at = time.monotonic()
-        self._heard_at = [self._checked_at] * len(self.heartbeats)
+        self._started_at = self._progressed_at = self._checked_at = self._logged_at = (
+            time.monotonic()
+        )
+        self._heard_at = [self._started_at] * len(self.heartbeats)
 
-    def stalled_ranks(self, waiting: list[int]) -> list[int]:
+    def stalled_ranks(self, phase: str, waiting: list[int]) -> list[int]:
         """Return the ranks that hold the call up, but none before the timeout has passed."""
         now, timeout = time.monotonic(), self.timeout
+        if timeout.logs_waiting and now > self._logged_at + LOG_INTERVAL_S:
+            self._logged_at = now
+            log.info(
+                "Waiting for rank(s) %s to finish %s: %.0f s so far.",
+                waiting,
+                phase,
+                now - self._started_at,
+            )
         if now < self._checked_at + min(CHECK_INTERVAL_S, timeout.seconds / 4):
             return []
         self._checked_at = now

@@ -64,7 +64,7 @@ def stall_timeout(trainer: TrainerConfig) -> Timeout:
 
 
 def load_timeout(trainer: TrainerConfig) -> Timeout:
-    return Timeout(trainer.load_timeout_s, "trainer.load_timeout_s")
+    return Timeout(trainer.load_timeout_s, "trainer.load_timeout_s", logs_waiting=True)
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,9 @@ def _shared_folder_finding(
 def device_findings(config: Config, group: WorkerGroup) -> Iterator[Finding]:
     """Let the workers form their process group, and test their collectives and kernels."""
     trainer, timeout_s = config.trainer, config.actor_rollout_ref.nccl_timeout
-    group.set_timeout(Timeout(trainer.probe_timeout_s, "trainer.probe_timeout_s"))
+    group.set_timeout(
+        Timeout(trainer.probe_timeout_s, "trainer.probe_timeout_s", logs_waiting=True)
+    )
     precision = group.connect(trainer.device, trainer.precision, timeout_s)[0]
     text = f"{group.world_size} worker(s) on {trainer.device}, computing in {precision}."
     yield Finding("devices", "pass", text)
