@@ -10,7 +10,7 @@ from typing import Any
 from reward import verl_scorers
 from reward.scorers import countdown, default_compute_score, gsm8k, search
 from reward.scorers.boxes import last_boxed
-from reward.scorers.competition_math import boxed_score, format_reward
+from reward.scorers.competition_math import acc_reward, boxed_score, format_reward, geometry_score
 from tandem_internal import tool_classes as tools
 
 SCORES = "verl.utils.reward_score"
@@ -50,9 +50,9 @@ MODULES: dict[str, dict[str, Any]] = {
         "grade_answer": verl_scorers.is_equiv,
     },
     f"{SCORES}.geo3k": {
-        "compute_score": verl_scorers.geometry_score,
+        "compute_score": geometry_score,
         "format_reward": format_reward,
-        "acc_reward": verl_scorers.acc_reward,
+        "acc_reward": acc_reward,
     },
     f"{SCORES}.countdown": _from(countdown, "compute_score"),
     f"{SCORES}.search_r1_like_qa_em": _from(

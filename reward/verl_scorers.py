@@ -5,7 +5,7 @@ from typing import Any
 
 from reward.scorers import gsm8k
 from reward.scorers.boxes import last_boxed
-from reward.scorers.competition_math import boxed_score, format_reward, marked_answer, signed_score
+from reward.scorers.competition_math import boxed_score, marked_answer, signed_score
 from reward.scorers.equivalence import is_equivalent
 from tandem_internal.tool_classes import BaseTool, ToolResponse
 
@@ -123,25 +123,6 @@ def batched_score(
 ) -> list[float]:
     """Score the last box of each response."""
     return list(map(boxed_score, solution_strs, ground_truths))
-
-
-def acc_reward(predict_str: str, ground_truth: Any, use_boxed: bool = True) -> float:
-    """Score the last box, or the whole response."""
-    return (
-        boxed_score(predict_str, ground_truth)
-        if use_boxed
-        else float(is_equivalent(predict_str, ground_truth))
-    )
-
-
-def geometry_score(
-    predict_str: str, ground_truth: Any, use_boxed: bool = True, format_score: float = 0.1
-) -> float:
-    """Return the weighted sum of accuracy and format."""
-    if isinstance(use_boxed, float):  # A third positional argument may also be the format's weight.
-        use_boxed, format_score = True, use_boxed
-    accuracy = acc_reward(predict_str, ground_truth, use_boxed)
-    return (1 - format_score) * accuracy + format_score * format_reward(predict_str)
 
 
 class Gsm8kTool(BaseTool):

@@ -218,19 +218,14 @@ def protection_finding(limits: CodeConfig) -> Finding:
             f"Even an empty program fails: {outcome.fault.splitlines()[-1]} {fix}",
         )
     is_isolated, sees_files, is_root = (word == "True" for word in outcome.output.split())
-    gaps = []
-    if not is_isolated:
-        gaps.append(
-            "can reach the network and signal your processes, as this machine allows no user "
-            "namespaces"
-        )
-    if sees_files:
-        gaps.append(
-            "can read your files, the data's answers among them, as Landlock cannot be used here"
-        )
-    if sees_files and is_root:
-        gaps.append("can change root's files, as root alone can read this Python")
-    if gaps:
+    possible_gaps = {
+        "can reach the network and signal your processes, as this machine allows no user "
+        "namespaces": not is_isolated,
+        "can read your files, the data's answers among them, as Landlock cannot be used "
+        "here": sees_files,
+        "can change root's files, as root alone can read this Python": sees_files and is_root,
+    }
+    if gaps := [gap for gap, is_open in possible_gaps.items() if is_open]:
         return Finding(
             "sandbox",
             "warn",

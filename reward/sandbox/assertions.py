@@ -20,7 +20,7 @@ import traceback
 from types import ModuleType
 from typing import Any
 
-from .remote_objects import ANSWER_FILE, TESTS_FILE, Peer, fail
+from .remote_objects import ANSWER_FILE, TESTS_FILE, Peer, fail, trace_of
 
 PR_SET_DUMPABLE = 4
 FUNCTION = ast.FunctionDef | ast.AsyncFunctionDef
@@ -42,12 +42,7 @@ def main(side: str, descriptor: int) -> None:
     try:
         _run_tests(peer.serve(), **task)
     except BaseException as error:
-        frames = [
-            frame
-            for frame in traceback.extract_tb(error.__traceback__)
-            if frame.filename == TESTS_FILE
-        ]
-        lines = [*traceback.format_list(frames[-3:]), str(vars(error).get("remote_trace", ""))]
+        lines = [trace_of(error, TESTS_FILE, most=3), str(vars(error).get("remote_trace", ""))]
         fail("".join([*lines, *traceback.format_exception_only(error)]))
     os._exit(0)
 

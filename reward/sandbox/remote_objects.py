@@ -17,7 +17,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
-from types import CoroutineType, ModuleType, TracebackType
+from types import CoroutineType, ModuleType
 from typing import Any, NoReturn
 
 from .plain_data import (
@@ -129,7 +129,13 @@ class Peer:
         if parts := taken_apart(value):
             return ["plain", parts[0], self._each(self._encoded, parts[1])]
         if isinstance(value, BaseException):
-            fields = [kind, value.args, vars(value), str(value), trace_of(value.__traceback__)]
+            fields = [
+                kind,
+                value.args,
+                vars(value),
+                str(value),
+                trace_of(value, ANSWER_FILE, most=5),
+            ]
             return ["error", *map(self._encoded, fields)]
         if isinstance(value, ModuleType):
             return ["module", value.__name__]
@@ -301,10 +307,10 @@ def _error(
     return error
 
 
-def trace_of(frames: TracebackType | None) -> str:
-    """Return the lines of a traceback that are in the answer."""
-    own = [frame for frame in traceback.extract_tb(frames) if frame.filename == ANSWER_FILE]
-    return "".join(traceback.format_list(own[-5:]))
+def trace_of(error: BaseException, file: str, most: int) -> str:
+    """Return the last frames of an error's traceback that are in this file."""
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    return "".join(traceback.format_list(own[-most:]))
 
 
 def fail(message: str) -> NoReturn:

@@ -1,6 +1,7 @@
 """The built-in scorers, by `data_source`."""
 
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from typing import Any
 
 from reward.scorers import (
@@ -39,21 +40,20 @@ SCORERS: dict[str, Scorer] = {
     "tooluse": tool_use.compute_score,
     **dict.fromkeys(code.SOURCES, code.compute_score),
 }
+FAMILIES: dict[str, Scorer] = {
+    f"{gym_tasks.SOURCE_PREFIX}*": gym_tasks.compute_score,
+    "aime*": dapo_score,
+    "numina_*": boxed_score,
+    "searchR1_*": search.compute_score,
+    "*countdown*": countdown.compute_score,
+}
+"""The scorers of all data sources that match a pattern. The first match holds."""
 
 
 def scorer_for(data_source: str) -> Scorer | None:
     """Return the built-in scorer for a data source, or None if there is none."""
-    if data_source.startswith(gym_tasks.SOURCE_PREFIX):
-        return gym_tasks.compute_score
-    if data_source.startswith("aime"):
-        return dapo_score
-    if data_source.startswith("numina_"):
-        return boxed_score
-    if data_source.startswith("searchR1_"):
-        return search.compute_score
-    if "countdown" in data_source:
-        return countdown.compute_score
-    return SCORERS.get(data_source)
+    matching = (FAMILIES[pattern] for pattern in FAMILIES if fnmatchcase(data_source, pattern))
+    return next(matching, SCORERS.get(data_source))
 
 
 def default_compute_score(

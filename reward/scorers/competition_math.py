@@ -23,10 +23,23 @@ def deepscaler_score(solution_str: str, ground_truth: Any) -> float:
     return boxed_score(solution_str.partition("</think>")[2], ground_truth)
 
 
-def geometry_score(predict_str: str, ground_truth: Any, format_score: float = 0.1) -> float:
+def geometry_score(
+    predict_str: str, ground_truth: Any, use_boxed: bool = True, format_score: float = 0.1
+) -> float:
     """Score geometry3k: a weighted sum of accuracy and format, whose weight is `format_score`."""
-    accuracy = boxed_score(predict_str, ground_truth)
+    if isinstance(use_boxed, float):  # A third positional argument may also be the format's weight.
+        use_boxed, format_score = True, use_boxed
+    accuracy = acc_reward(predict_str, ground_truth, use_boxed)
     return (1 - format_score) * accuracy + format_score * format_reward(predict_str)
+
+
+def acc_reward(predict_str: str, ground_truth: Any, use_boxed: bool = True) -> float:
+    """Score the last box, or the whole response."""
+    return (
+        boxed_score(predict_str, ground_truth)
+        if use_boxed
+        else float(is_equivalent(predict_str, ground_truth))
+    )
 
 
 def format_reward(predict_str: str) -> float:

@@ -98,7 +98,7 @@ def _matches(answer: str, truth: str, is_maths: bool) -> bool:
     if len(expected.items) > 1 and _parts_match(given, expected, is_maths):
         return True
     if len(expected.items) > 1 or len(given.items) > 1:
-        return _is_other_notation(answer, truth, is_maths)
+        return _is_other_notation(answer, truth, given, expected, is_maths)
     if answer.count("=") > max(truth.count("="), 1):  # In a chain, every value must be the truth.
         steps = [
             step.strip()
@@ -234,12 +234,13 @@ def _both_signs(item: str) -> list[str]:
     return [item.replace(r"\pm", sign) for sign in "+-"] if item.count(r"\pm") == 1 else [item]
 
 
-def _is_other_notation(answer: str, truth: str, is_maths: bool) -> bool:
+def _is_other_notation(
+    answer: str, truth: str, given: Parts, expected: Parts, is_maths: bool
+) -> bool:
     r"""Return whether a list equals an answer of another form.
 
     For example, (1, 2) equals 1 < x < 2, and 1, -1 equals \pm 1.
     """
-    given, expected = _parts(answer), _parts(truth)
     if _plain(answer) == _plain(truth):
         return True
     if r"\pm" in truth and len(expected.items) == 1:

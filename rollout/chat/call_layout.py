@@ -90,8 +90,9 @@ class CallLayout:
 
     def _call(self, function: dict[str, Any]) -> Constraint:
         name = function["name"]
-        parameters = function.get("parameters") or {"additionalProperties": False}
-        schema = parameters | {"type": "object"}
+        schema = (function.get("parameters") or {"additionalProperties": False}) | {
+            "type": "object"
+        }
         opening = self.opening.replace(PROBE.name, name)
         if self.tags:
             return Series((Text(name), self.tags.arguments(Text(opening), schema)))

@@ -55,8 +55,6 @@ class ContextWriter:
 
     episode: Episode
     encoder: ChatEncoder
-    variables: dict[str, Any]
-    """The run's variables of the chat template."""
     row_messages: list[Message]
     row_tools: list[dict[str, Any]]
     keeps_thinking: bool
@@ -64,7 +62,9 @@ class ContextWriter:
     note: Callable[[str], None]
 
     def variables_of(self, chat: Chat) -> dict[str, Any]:
-        return self.variables | chat.variables | ({"tools": chat.tools} if chat.tools else {})
+        return (
+            self.encoder.variables | chat.variables | ({"tools": chat.tools} if chat.tools else {})
+        )
 
     def asked(self, chat: Chat, prepared: Prepared, stands_alone: bool) -> Asked:
         # The template may have begun the reply, as with an opening <think>.
@@ -151,7 +151,7 @@ class ContextWriter:
         has_thought = "reasoning_content" in parent.messages[index]
         has_changed_reply = parent.has_withheld_calls or (has_thought and MARK not in text[length:])
         is_kept = hash(text[:length]) == value and not has_changed_reply
-        return is_kept, Digest.of(text.replace(MARK, ""))
+        return is_kept, _digest_of(text.replace(MARK, ""))
 
     def _has_own_prompt(self, tokens: Encoded) -> bool:
         """Return whether the tokens begin with a prompt that writing them anew would change."""
@@ -167,13 +167,17 @@ class ContextWriter:
 
     def _digest_of_request(self, turn: Turn) -> Digest:
         request = as_sent(turn.messages[:-1], turn.without_thinking)
-        return Digest.of(self.encoder.rendered(request, turn.variables))
+        return _digest_of(self.encoder.rendered(request, turn.variables))
 
     def _encode(self, chat: Chat, messages: list[Message]) -> Encoded:
         messages = with_row_images(messages, self.episode.images)
         return self.encoder.whole(
             messages, self.variables_of(chat), bool(chat.continues), self.limit
         )
+
+
+def _digest_of(text: str) -> Digest:
+    return len(text), hash(text)
 
 
 def is_unfinished(messages: list[Message]) -> bool:

@@ -6,14 +6,15 @@ after its last.
 """
 
 import asyncio
+import itertools
 import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 from config.schema import ROLLOUT, MultiTurnConfig
 from rollout.batch import Finish
@@ -24,7 +25,7 @@ from rollout.chat.history import Turn, extended_turn
 from rollout.chat.interface import LimitReachedError, RefusedError, Reply
 from rollout.chat.reading import Reading, ReplyReader
 from rollout.chat.recorder import Recorder
-from rollout.chat.reply_forms import ReplyForms, unenforced_part
+from rollout.chat.reply_forms import ReplyForms
 from rollout.chat.request import Chat, Message
 from rollout.chat.thinking import is_left_open
 from rollout.chat.tool_calls import Parser, selected_tools
@@ -51,6 +52,8 @@ NOT_CONTINUED = (
 MAX_NOTES = 16
 Listener = Callable[[Draft], None]
 """It is told of each choice when its sampling begins, and whenever it has grown."""
+Submit = Callable[[Request, Callable[[Completion], None]], Awaitable[Completion]]
+"""The way to the engine. The function gets each new part of a request that `streams`."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,6 @@ class AgentContext:
     encoder: ChatEncoder
     parser: Parser
     limits: MultiTurnConfig
-    variables: dict[str, Any]
-    """The variables of the chat template."""
     schemas: list[dict[str, Any]]
     """The run's own tools."""
     system_prompt: str | None = None
@@ -70,15 +71,7 @@ class AgentContext:
 
     @cached_property
     def forms(self) -> ReplyForms:
-        return ReplyForms(self.encoder.tokenizer, self.parser, self.variables)
-
-
-class Submit(Protocol):
-    """The way to the engine. `on_tokens` gets each new part of a request that `streams`."""
-
-    def __call__(
-        self, request: Request, on_tokens: Callable[[Completion], None] | None = None
-    ) -> Awaitable[Completion]: ...
+        return ReplyForms(self.encoder.tokenizer, self.parser, self.encoder.variables)
 
 
 class Conversation:
@@ -97,15 +90,15 @@ class Conversation:
         self.schemas = selected_tools(context.schemas, self.row["extra_info"])
         self.last_refusal: RefusedError | None = None
         """The refusal of the latest request, if it was refused."""
-        self._floods: asyncio.Queue[RefusedError] = asyncio.Queue()
-        self._episode = episode
+        self.floods: asyncio.Queue[RefusedError] = asyncio.Queue()
+        """It gets the last refusal once the agent has had too many."""
         self._sampling = sampling
-        self._stream = stream
+        # Each choice has a seed of its own, also where a request is repeated.
+        self._seeds = (request_seed(stream, episode.id, number) for number in itertools.count())
         self._submit = submit
         self._writer = ContextWriter(
             episode,
             context.encoder,
-            context.variables,
             self._with_system_prompt(self.row["messages"]),
             self.schemas if self.row.get("uses_tools") else [],
             context.keeps_thinking,
@@ -113,11 +106,11 @@ class Conversation:
             self.note,
         )
         self._budget = ResponseBudget(sampling.max_tokens)
-        self._requests = self._in_flight = self._used_turns = 0
-        self._is_full = self._has_restarted = False
+        self._in_flight = self._used_turns = 0
+        self._is_full = False
         self._arrivals: deque[float] = deque(maxlen=MAX_REQUESTS_PER_SECOND)
-        self._recorder = Recorder(self.tree, self.trace, self._writer.row_messages)
-        self.turns = self._recorder.turns
+        self.recorder = Recorder(self.tree, self.trace, self._writer.row_messages)
+        self.turns = self.recorder.turns
 
     @property
     def has_turns_left(self) -> bool:
@@ -127,7 +120,8 @@ class Conversation:
     @property
     def ends_with_side_call(self) -> bool:
         """Whether the last reply is the only one in a conversation other than the first."""
-        if len(self.turns) < 2 or self._has_restarted:
+        # A later turn without a base has restarted, which an agent does on purpose.
+        if len(self.turns) < 2 or any(turn.base is None for turn in self.turns[1:]):
             return False
         first, *_, last = self.turns
         # The one message that they may share is a system prompt.
@@ -155,14 +149,10 @@ class Conversation:
             self.last_refusal = error
             self.trace.refusals += 1
             if self.trace.refusals == MAX_REFUSALS:
-                self._floods.put_nowait(error)
+                self.floods.put_nowait(error)
             raise
         finally:
             self._in_flight -= 1
-
-    async def wait_for_flood(self) -> RefusedError:
-        """Wait until the agent has had too many refusals, and return the last."""
-        return await self._floods.get()
 
     async def complete(self, chat: Chat) -> Reply:
         """Answer a request that holds all of its messages."""
@@ -170,45 +160,45 @@ class Conversation:
 
     async def choices(self, chat: Chat, listener: Listener | None = None) -> list[Reply]:
         """Give the `n` replies to a request that holds all of its messages."""
-        self._require_room()
+        if cause := self._limit_reached():
+            limit = self._sampling.context_length or 0
+            raise LimitReachedError(cause, limit + 1, limit)
         # An episode is one row of a micro-batch, so without this bound it could make the update run
         # out of memory.
         most = self.context.max_contexts * (self._sampling.context_length or math.inf)
         if len(self.tree.transcript.token_ids) > most:
             raise self._overflow(0, TOO_MANY_BRANCHES)
-        with self._refusing_long_text():
+        try:
             prepared = self._prepare(chat)
+        except TooLongError as error:
+            raise self._overflow(error.tokens) from None
         own_tools = [tool for tool in chat.tools if tool not in self.schemas]
         self.context.encoder.require_visible(prepared.messages, own_tools)
         return await self._answer(chat, prepared, listener)
 
-    async def extend(
-        self, turn: Turn | None, added: list[Message], chat: Chat
-    ) -> tuple[Reply, Turn]:
-        """Answer the messages that are added to a turn, or to the row's prompt."""
-        self._require_room()
-        writer = self._writer
-        messages = [*(turn.messages if turn else writer.row_messages), *added]
+    async def extend(self, turn: Turn | None, chat: Chat, restarts: bool) -> tuple[Reply, Turn]:
+        """Answer messages that are added to a turn or to the row's prompt, if `has_turns_left`.
+
+        If the request `restarts`, its context has these messages and nothing of the earlier ones.
+        """
+        writer, added = self._writer, chat.messages
+        messages = (
+            added if restarts else [*(turn.messages if turn else writer.row_messages), *added]
+        )
         chat.continues = bool(added) and is_unfinished(messages)
-        with self._refusing_long_text():
+        try:
             writer.require_plausible_size(added)
-            if not turn:
+            if restarts:
+                prepared = writer.anew(chat, messages)
+            elif not turn:
                 prepared = writer.first(chat, messages)
             elif added or turn.has_ended or turn.variables != writer.variables_of(chat):
                 prepared = writer.after(chat, messages, turn)
             else:
                 prepared = writer.rest_of(turn)
-        [reply] = await self._answer(chat, prepared)
-        return reply, self.turns[-1]
-
-    async def restart(self, messages: list[Message], chat: Chat) -> tuple[Reply, Turn]:
-        """Answer exactly these messages, in a context that has nothing of the earlier ones."""
-        self._require_room()
-        self._has_restarted, chat.continues = True, is_unfinished(messages)
-        with self._refusing_long_text():
-            self._writer.require_plausible_size(messages)
-            prepared = self._writer.anew(chat, messages)
-        [reply] = await self._answer(chat, prepared, stands_alone=True)
+        except TooLongError as error:
+            raise self._overflow(error.tokens) from None
+        [reply] = await self._answer(chat, prepared, stands_alone=restarts)
         return reply, self.turns[-1]
 
     def count_tokens(self, chat: Chat) -> int:
@@ -224,19 +214,16 @@ class Conversation:
             raise RefusedError(f"A turn's reward must be a finite number, and is {reward!r:.60}.")
         if not self.turns:
             raise RefusedError("There is no reply to reward yet.")
-        self._recorder.add_reward(float(reward), reply)
+        turn, rewards = self.turns[reply], self.tree.turn_rewards
+        last = int(turn.context.row_indices[turn.length - 1])
+        rewards[last] = self.trace.exchanges[reply]["reward"] = rewards.get(last, 0.0) + reward
+        self.trace.turn_rewards.append(float(reward))
+        self.trace.rewards_turns = True
 
     def note(self, text: str) -> None:
         """Tell the user about a request, once."""
         if len(self.trace.notes) < MAX_NOTES:
             self.trace.note(text)
-
-    def written_response(self) -> list[int] | None:
-        """Return the last reply's history as it was sampled, if the template has rewritten it.
-
-        A reward function then still sees all that the model wrote, such as its earlier thinking.
-        """
-        return self._recorder.written_response() if self.turns else None
 
     def _limit_reached(self) -> str | None:
         limits, trace = self.context.limits, self.trace
@@ -248,18 +235,6 @@ class Conversation:
         if has_no_input_left or self._used_turns >= (limits.max_assistant_turns or math.inf):
             return NO_TURN_LEFT
         return NO_TOKEN_LEFT if self._budget.left < 1 else None
-
-    def _require_room(self) -> None:
-        if cause := self._limit_reached():
-            limit = self._sampling.context_length or 0
-            raise LimitReachedError(cause, limit + 1, limit)
-
-    @contextmanager
-    def _refusing_long_text(self) -> Iterator[None]:
-        try:
-            yield
-        except TooLongError as error:
-            raise self._overflow(error.tokens) from None
 
     def _overflow(self, tokens: int, other_cause: str = NO_TOKEN_LEFT) -> LimitReachedError:
         self._is_full, self.tree.transcript.finish = True, Finish.LENGTH
@@ -314,8 +289,12 @@ class Conversation:
         stands_alone: bool = False,
     ) -> list[Reply]:
         asked = self._writer.asked(chat, prepared, stands_alone)
-        drafts = self._admit(asked)
-        tasks = [asyncio.create_task(self._sample(draft, listener)) for draft in drafts]
+        # Choices pay as they grow, or else the first to end could take the whole budget.
+        drafts = self._admit(asked, streams=bool(listener) or chat.n > 1)
+        tasks = [
+            asyncio.create_task(self._sample(draft, listener or (lambda _: None)))
+            for draft in drafts
+        ]
         try:
             readings = await asyncio.gather(*tasks)
         except BaseException:
@@ -329,7 +308,7 @@ class Conversation:
             self._record(asked, draft, reading)
         return [reading.reply for reading in readings]
 
-    def _admit(self, asked: Asked) -> list[Draft]:
+    def _admit(self, asked: Asked, streams: bool) -> list[Draft]:
         """Charge a request's turn and its added tokens, and return a draft for each choice."""
         chat, sampling, context = asked.chat, self._sampling, self.context
         token_ids, images = asked.prepared.tokens
@@ -341,6 +320,7 @@ class Conversation:
             "image_inputs": images,
             "used_tokens": sampling.max_tokens - min(left, chat.max_tokens or left),
             "stop": tuple(chat.stop),
+            "streams": streams,
             "constraint": context.forms.constraint(chat, asked.opening),
             "top_log_probs": chat.top_log_probs or 0,
         }
@@ -348,36 +328,24 @@ class Conversation:
         self._budget.left, self._used_turns = left, self._used_turns + 1
         is_open = asked.opening.rstrip().endswith(OPEN) or is_left_open(asked.beginning)
         drafts = []
-        for index in range(chat.n):
-            # The counter gives each choice a seed of its own, also where a request is repeated.
-            seed = request_seed(self._stream, self._episode.id, self._requests)
-            self._requests += 1
+        for index, seed in enumerate(itertools.islice(self._seeds, chat.n)):
             request = Request(0, tuple(token_ids), sampling, seed, seed_stream=str(seed), **options)
             reader = ReplyReader(context.encoder.tokenizer, context.parser, chat, request, is_open)
             drafts.append(Draft(index, reader, self._budget))
         return drafts
 
-    async def _sample(self, draft: Draft, listener: Listener | None) -> Reading:
+    async def _sample(self, draft: Draft, listener: Listener) -> Reading:
         def on_tokens(part: Completion) -> None:
             draft.add(part)
-            if listener:
-                listener(draft)
-
-        if listener:
             listener(draft)
-        request = draft.reader.request
-        # Choices pay as they grow, or else the first to end could take the whole budget.
-        if listener or draft.reader.chat.n > 1:
-            completion = await self._submit(replace(request, streams=True), on_tokens)
-        else:
-            completion = await self._submit(request)
+
+        listener(draft)
+        completion = await self._submit(draft.reader.request, on_tokens)
         if completion.error:
             raise RefusedError(
                 f"The reply cannot be held to the request's form: {completion.error}"
             )
-        reading = draft.reader.read(draft.affordable(completion))
-        draft.settle(reading.reply.completion_tokens)
-        return reading
+        return draft.read(completion)
 
     def _abandon(self, asked: Asked, drafts: list[Draft]) -> None:
         """Record what a client read before it left, since it may act on that. Refund the rest."""
@@ -398,13 +366,11 @@ class Conversation:
                     f"token was sampled, so only the run's own {ROLLOUT}.temperature, top_p and "
                     "top_k apply."
                 )
-        if chat.json_schema and (cause := unenforced_part(chat.json_schema)):
-            self.note(f"A part of the agent's JSON schema is not enforced: {cause}")
 
     def _record(self, asked: Asked, draft: Draft, reading: Reading) -> None:
         finish = self._finish_of(asked.chat, reading)
         self._is_full = finish == "length"
-        self._recorder.add(asked, draft, reading, finish)
+        self.recorder.add(asked, draft, reading, finish)
 
     def _finish_of(self, chat: Chat, reading: Reading) -> str:
         reply = reading.reply

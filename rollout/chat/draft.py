@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from rollout.batch import Finish
-from rollout.chat.reading import ReplyReader
+from rollout.chat.reading import Reading, ReplyReader
 from rollout.engines.base import PER_TOKEN, Completion
 
 
@@ -42,13 +42,15 @@ class Draft:
         """Return tokens that have arrived and are paid for."""
         return self._received.part(start, self.paid if end is None else end)
 
-    def affordable(self, completion: Completion) -> Completion:
-        """Pay for the finished completion, and cut it where the budget ends."""
+    def read(self, completion: Completion) -> Reading:
+        """Pay for the finished completion, and read it up to where the budget ends."""
         self.paid += self._budget.take(len(completion.token_ids) - self.paid)
-        if len(completion.token_ids) <= self.paid:
-            return completion
-        cut = completion.first(self.paid, len(self.reader.request.prompt_ids))
-        return replace(cut, finish=Finish.LENGTH)
+        if len(completion.token_ids) > self.paid:
+            cut = completion.first(self.paid, len(self.reader.request.prompt_ids))
+            completion = replace(cut, finish=Finish.LENGTH)
+        reading = self.reader.read(completion)
+        self.settle(reading.reply.completion_tokens)
+        return reading
 
     def settle(self, count: int) -> None:
         """Give back what was paid beyond this many tokens, as for those after a stop sequence."""

@@ -69,7 +69,7 @@ class ChatEncoder:
     def __init__(
         self, tokenizer: Tokenizer, variables: dict[str, Any], images: ImageEncoder | None = None
     ) -> None:
-        self.tokenizer, self._variables, self._images = tokenizer, variables, images
+        self.tokenizer, self.variables, self._images = tokenizer, variables, images
         self._order = MessageOrder(self._shows_mark)
         self._reads_thinking = bool(READS_THINKING.search(str(tokenizer.backend.chat_template)))
 
@@ -176,7 +176,7 @@ class ChatEncoder:
     def _shows_mark(self, messages: list[Message], /, **variables: Any) -> bool:
         with suppress(Exception):
             prepared = self._for_template(messages)
-            return MARK in self.tokenizer.render(prepared, True, **self._variables | variables)
+            return MARK in self.tokenizer.render(prepared, True, **self.variables | variables)
         return False
 
     @cached_property
@@ -189,14 +189,14 @@ class ChatEncoder:
     def _shows_answers(self) -> bool:
         with suppress(Exception):
             ids = continuation(
-                self.tokenizer, [{"role": "tool", "content": "OUTPUT"}], self._variables
+                self.tokenizer, [{"role": "tool", "content": "OUTPUT"}], self.variables
             )
             return "OUTPUT" in self.tokenizer.backend.decode(ids)
         return False
 
     @cached_property
     def _call_form(self) -> CallForm | None:
-        return call_form(self.tokenizer, self._variables)
+        return call_form(self.tokenizer, self.variables)
 
     def _for_template(self, messages: list[Message]) -> list[Message]:
         """Return the messages escaped, with thinking and calls in the template's own form."""
@@ -272,8 +272,6 @@ class ChatEncoder:
             return Encoded(token_ids)
         try:
             return self._images.encode(token_ids, images)
-        except RefusedError:
-            raise
         except Exception as error:  # A model's shell can send any bytes, so this is no outage.
             raise RefusedError(f"An image cannot be shown: {first_line(error)}") from None
 

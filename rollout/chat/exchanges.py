@@ -4,6 +4,7 @@ A request is the first `kept` messages of the exchange `parent`, counting that o
 last message, and then its own `messages`. It has the parent's `tools` unless it lists its own.
 """
 
+import json
 from typing import Any
 
 from rollout.chat.history import Turn
@@ -15,15 +16,22 @@ FIELDS = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id")
 
 def exchange_of(turn: Turn, earlier: list[Turn], **facts: Any) -> Exchange:
     """Return the record of a turn, with these facts about its reply."""
-    parent, kept = turn.base
     *request, reply = turn.messages
     if reply.get(COMPLETES_PREVIOUS):  # The request holds its beginning already.
         reply = {"role": "assistant", "content": turn.replies[len(request)].text}
-    record = {"parent": parent, "kept": kept, "messages": list(map(_plain, request[kept:]))}
+    record = {
+        "parent": turn.base,
+        "kept": turn.kept,
+        "messages": list(map(_plain, request[turn.kept :])),
+    }
     tools = turn.variables.get("tools", [])
-    if tools != ([] if parent is None else earlier[parent].variables.get("tools", [])):
+    if tools != ([] if turn.base is None else earlier[turn.base].variables.get("tools", [])):
         record["tools"] = tools
-    return _encodable(record | {"reply": _plain(reply)} | facts | {"reward": None})
+    text = json.dumps(
+        record | {"reply": _plain(reply), **facts, "reward": None}, ensure_ascii=False, default=str
+    )
+    # Encoding replaces lone surrogates, which JSON can carry and a file in UTF-8 cannot.
+    return json.loads(text.encode(errors="replace"))
 
 
 def request_of(exchanges: list[Exchange], index: int) -> tuple[list[Message], list[dict[str, Any]]]:
@@ -40,12 +48,3 @@ def request_of(exchanges: list[Exchange], index: int) -> tuple[list[Message], li
 def _plain(message: Message) -> Message:
     fields = {name: message[name] for name in FIELDS if name in message}
     return fields | {"content": text_of(message)}
-
-
-def _encodable(value: Any) -> Any:
-    """Replace lone surrogates, which JSON can carry and a file in UTF-8 cannot."""
-    if isinstance(value, str):
-        return value.encode(errors="replace").decode()
-    if isinstance(value, dict):
-        return {_encodable(name): _encodable(item) for name, item in value.items()}
-    return list(map(_encodable, value)) if isinstance(value, list) else value

@@ -11,6 +11,9 @@ from rollout.chat.encoding import Encoded
 from rollout.chat.request import Message, difference, is_same, text_of
 from rollout.chat.tree import Context
 
+Digest = tuple[int, int]
+"""A text's length and hash, which are enough to tell whether another begins with it."""
+
 
 class Written(NamedTuple):
     """A reply of the model's own."""
@@ -21,26 +24,6 @@ class Written(NamedTuple):
     """The other messages as which an agent may send it back, such as without its stop sequence."""
     whole: str
     """The text after that of any message that it continues."""
-
-
-class Digest(NamedTuple):
-    """Enough of a text to tell whether another begins with it."""
-
-    length: int
-    value: int
-
-    @staticmethod
-    def of(text: str) -> "Digest":
-        return Digest(len(text), hash(text))
-
-
-class Base(NamedTuple):
-    """The earlier turn that a request begins most like."""
-
-    turn: int | None = None
-    """Its index."""
-    kept: int = 0
-    """How many of its messages the request begins with."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +39,14 @@ class Turn:
     context: Context
     length: int
     """How many of the context's tokens are this turn's request and reply."""
-    base: Base
+    base: int | None
+    """The index of the earlier turn that the request begins most like."""
+    kept: int
+    """How many of that turn's messages the request begins with."""
+    parent: "Turn | None"
+    """The turn that the request extends, even if the template has written it anew."""
+    added_ids: list[int]
+    """The tokens that follow the parent's reply, up to the end of this one."""
     without_thinking: frozenset[int]
     """The indices of the replies whose thinking the request has left out."""
     has_ended: bool
@@ -67,7 +57,8 @@ class Turn:
     """That of the request as the template writes it, if known. It saves rendering it again."""
 
     def tokens(self) -> Encoded:
-        return self.context.start(self.length)
+        images = tuple(image for image in self.context.images if image.places[0] < self.length)
+        return Encoded(self.context.token_ids[: self.length].tolist(), images)
 
     def agreement(self, messages: list[Message], start: int = 0) -> int:
         """Return how many of this turn's messages the given ones begin with, if `start` do."""
@@ -124,11 +115,10 @@ def _agreements(turns: list[Turn], messages: list[Message]) -> list[int]:
     """Return for each turn how many of its messages the given ones begin with."""
     counts: list[int] = []
     for turn in turns:
-        earlier, kept = turn.base
-        known = 0 if earlier is None else counts[earlier]
+        known = 0 if turn.base is None else counts[turn.base]
         # If the messages leave this turn's base before the turn does, they leave the turn there
         # too.
-        counts.append(known if known < kept else turn.agreement(messages, start=kept))
+        counts.append(known if known < turn.kept else turn.agreement(messages, start=turn.kept))
     return counts
 
 
@@ -145,16 +135,19 @@ def extended_turn(turns: list[Turn], messages: list[Message]) -> Turn | None:
     return max(reversed(extended), key=rank, default=None)
 
 
-def base_of(turns: list[Turn], messages: list[Message]) -> Base:
-    """Return the turn that the messages begin most like, and the newest of equals."""
-    counts = _agreements(turns, messages)
-    kept, index = max(zip(counts, range(len(turns)), strict=True), default=(0, None))
-    return Base(index, kept)
+def base_of(turns: list[Turn], messages: list[Message]) -> tuple[int, int | None]:
+    """Return the most messages that a turn shares with these, and the newest such turn's index."""
+    return max(zip(_agreements(turns, messages), range(len(turns)), strict=True), default=(0, None))
 
 
-def cause_of_branch(nearest: Turn, turn: Turn) -> str:
-    """Say why a turn's request does not continue the context of its base."""
-    index, held, messages = turn.base.kept, nearest.messages, turn.messages[:-1]
+def cause_of_branch(turn: Turn, earlier: list[Turn], choice: int) -> str:
+    """Say why a turn, which is this choice of its request, continues no earlier context."""
+    if choice:
+        return "it is another choice for the same request"
+    if turn.base is None:
+        return "it restarts"
+    nearest = earlier[turn.base]
+    index, held, messages = turn.kept, nearest.messages, turn.messages[:-1]
     if index < min(len(held), len(messages)):
         return (
             f"message {index} ({messages[index]['role']}) "

@@ -20,6 +20,8 @@ PROBES = {
     "repeated user": [[MARKED_USER, USER], [USER, MARKED_USER]],
 }
 """A template takes such a message if it writes the mark in each of these conversations."""
+REPEATED = {"system": "later system", "user": "repeated user"}
+"""The probe for a message that has the role of the one before it."""
 
 
 class MessageOrder:
@@ -39,17 +41,12 @@ class MessageOrder:
             kind = "first system" if is_start else "later system"
             if message["role"] == "system" and not self._takes(kind):
                 message = message | {"role": "user"}
-            role = message["role"]
-            if fitted and fitted[-1]["role"] == role and not self._takes_repeated(role):
+            repeats = fitted and fitted[-1]["role"] == message["role"]
+            if repeats and (probe := REPEATED.get(message["role"])) and not self._takes(probe):
                 fitted[-1] = _joined(fitted[-1], message)
             else:
                 fitted.append(message)
         return fitted
-
-    def _takes_repeated(self, role: str) -> bool:
-        if role == "system":
-            return self._takes("later system")
-        return role != "user" or self._takes("repeated user")
 
 
 def _joined(first: Message, second: Message) -> Message:

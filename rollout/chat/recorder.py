@@ -3,7 +3,7 @@
 from rollout.chat.contexts import Asked
 from rollout.chat.draft import Draft
 from rollout.chat.exchanges import exchange_of
-from rollout.chat.history import Base, Turn, Written, base_of, cause_of_branch
+from rollout.chat.history import Turn, Written, base_of, cause_of_branch
 from rollout.chat.interface import Reply
 from rollout.chat.reading import Reading, ReplyReader
 from rollout.chat.request import COMPLETES_PREVIOUS, Message
@@ -20,10 +20,6 @@ class Recorder:
     def __init__(self, tree: TokenTree, trace: Trace, row_messages: list[Message]) -> None:
         self.turns: list[Turn] = []
         self._tree, self._trace, self._row_messages = tree, trace, row_messages
-        self._reply_ends: list[int] = []
-        """The index in the row of each reply's last token."""
-        self._links: dict[Turn, tuple[Turn, list[int]]] = {}
-        """For a turn that extends another: that one, and the tokens that it has added."""
 
     def add(self, asked: Asked, draft: Draft, reading: Reading, finish: str) -> None:
         tree, trace, reply, prepared = self._tree, self._trace, reading.reply, asked.prepared
@@ -32,7 +28,10 @@ class Recorder:
         turn = self._turn(asked, draft.reader, reading, context)
         # Each context after the first is a branch.
         if 0 < known < len(tree.contexts):
-            branch = {"request": trace.replies + 1, "cause": self._cause(turn, draft)}
+            branch = {
+                "request": trace.replies + 1,
+                "cause": cause_of_branch(turn, self.turns, draft.index),
+            }
             trace.branches.append(branch | {"tokens": reply.prompt_tokens, "shared": shared})
         # A request that adds tokens after a reply is one input, however many choices it has.
         if trace.replies and shared < reply.prompt_tokens and not draft.index:
@@ -51,24 +50,17 @@ class Recorder:
         )
         trace.exchanges.append(exchange)
         self.turns.append(turn)
-        self._reply_ends.append(len(tree.transcript.token_ids) - 1)
-        if prepared.parent:
-            added_ids = [*prepared.added_ids, *reading.completion.token_ids]
-            self._links[turn] = prepared.parent, added_ids
         self._show_to_rewards(turn, asked.opening)
 
-    def add_reward(self, reward: float, reply: int) -> None:
-        rewards, last = self._tree.turn_rewards, self._reply_ends[reply]
-        rewards[last] = self._trace.exchanges[reply]["reward"] = rewards.get(last, 0) + reward
-        self._trace.turn_rewards.append(reward)
-        self._trace.rewards_turns = True
-
     def written_response(self) -> list[int] | None:
-        """Return the last turn's tokens from its first reply on, if its context has others."""
+        """Return the last reply's history as it was sampled, if the template has rewritten it.
+
+        A reward function then still sees all that the model wrote, such as its earlier thinking.
+        """
         first, parts = self.turns[-1], list[list[int]]()
-        while first in self._links:
-            first, added_ids = self._links[first]
-            parts.append(added_ids)
+        while first.parent:
+            parts.append(first.added_ids)
+            first = first.parent
         ids = [*first.tokens().token_ids, *(token for part in reversed(parts) for token in part)]
         if ids == self.turns[-1].tokens().token_ids:
             return None
@@ -79,25 +71,22 @@ class Recorder:
         reply = reading.reply
         messages, replies = _with_reply(asked, reader, reply)
         valid_calls = sum(not call.error for call in reply.tool_calls)
+        kept, base = base_of([] if asked.stands_alone else self.turns, messages[:-1])
         return Turn(
             messages,
             asked.variables,
             replies,
             context,
             length=reply.prompt_tokens + reply.completion_tokens,
-            base=Base() if asked.stands_alone else base_of(self.turns, messages[:-1]),
+            base=base,
+            kept=kept,
+            parent=asked.prepared.parent,
+            added_ids=[*asked.prepared.added_ids, *reading.completion.token_ids],
             without_thinking=asked.prepared.without_thinking,
             has_ended=reading.has_ended,
             has_withheld_calls=0 < len(reply.message.get("tool_calls", ())) < valid_calls,
             digest=asked.prepared.digest,
         )
-
-    def _cause(self, turn: Turn, draft: Draft) -> str:
-        if draft.index:
-            return "it is another choice for the same request"
-        if turn.base.turn is None:
-            return "it restarts"
-        return cause_of_branch(self.turns[turn.base.turn], turn)
 
     def _show_to_rewards(self, turn: Turn, opening: str) -> None:
         trace, own = self._trace, self._row_messages

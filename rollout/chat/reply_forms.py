@@ -8,7 +8,7 @@ from config.schema import MODEL, ROLLOUT
 from rollout.chat.call_layout import CallLayout, layout_of
 from rollout.chat.interface import RefusedError
 from rollout.chat.request import Chat
-from rollout.chat.template import PROBE, written_calls
+from rollout.chat.template import PROBE, written_call
 from rollout.chat.tool_calls import Parser, as_hermes
 from rollout.engines.constraints import (
     Constraint,
@@ -106,17 +106,8 @@ class ReplyForms:
     def _layout(self) -> CallLayout | None:
         if self._has_channels:
             return CHANNEL_CALLS
-        own = partial(written_calls, self._tokenizer, self._variables)
+        own = partial(written_call, self._tokenizer, self._variables)
         return layout_of(own, self._parser) or layout_of(_hermes_calls, self._parser)
-
-
-def unenforced_part(schema: dict[str, Any]) -> str | None:
-    """Say which of a schema's keywords is ignored, if one is."""
-    try:
-        check_constraint(Json(schema))
-    except ConstraintError as error:
-        return str(error)
-    return None
 
 
 def _hermes_calls(calls: list[dict[str, Any]]) -> str:

@@ -20,6 +20,8 @@ class Delta(NamedTuple):
 
     kind: Literal["thinking", "text", "call", "log_probs"]
     value: Any
+    number: int = 0
+    """How many calls precede this one, if it is a call."""
 
 
 def parts_of(reply: Reply) -> Iterator[Delta]:
@@ -29,7 +31,7 @@ def parts_of(reply: Reply) -> Iterator[Delta]:
         yield Delta("thinking", thinking)
     if message["content"] or not calls:
         yield Delta("text", message["content"])
-    yield from (Delta("call", call) for call in calls)
+    yield from (Delta("call", call, number) for number, call in enumerate(calls))
 
 
 class _GrowingText:
@@ -114,5 +116,5 @@ class ReplyStream:
             self._text = len(text)
             yield Delta("text", new)
         for call in calls[self._calls :]:
+            yield Delta("call", call, self._calls)
             self._calls += 1
-            yield Delta("call", call)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -49,34 +50,25 @@ CALL_FORMS = [
 ]
 
 
-def written_call(tokenizer: Tokenizer, variables: dict[str, Any]) -> str | None:
-    """Return a reply that calls a tool, as the template writes it, or None if it writes none."""
-    variables = variables | {"tools": [PROBE_SCHEMA]}
-    _, text = _with_calls(tokenizer, [PROBE.name], [], variables)
-    return _reply_in(tokenizer, text, MARK, variables) if text else None
-
-
-def written_calls(
-    tokenizer: Tokenizer, variables: dict[str, Any], calls: list[dict[str, Any]]
+def written_call(
+    tokenizer: Tokenizer,
+    variables: dict[str, Any],
+    calls: Sequence[dict[str, Any]] = (PROBE.arguments,),
 ) -> str | None:
     """Return a reply that calls the probe's tool with each of these arguments, if it can be had."""
-    if not (form := call_form(tokenizer, variables)):
-        return None
     variables = variables | {"tools": [PROBE_SCHEMA]}
+    if not (form := _with_calls(tokenizer, [PROBE.name], [], variables)[0]):
+        return None
     written = [form.call(number, PROBE.name, arguments) for number, arguments in enumerate(calls)]
     reply = {"role": "assistant", "content": form.no_content, "tool_calls": written}
     with suppress(Exception):  # A template is a program, and may raise anything.
         text = tokenizer.render([ASKED, reply], add_generation_prompt=False, **variables)
-        return _reply_in(tokenizer, text, PROBE.name, variables)
+        text = text.removeprefix(tokenizer.render([ASKED], **variables)).rpartition(QUESTION)[2]
+        # The turn ends after the last call, and the text before that may hold other stop tokens.
+        opening, name, ending = text.rpartition(PROBE.name)
+        [ids] = tokenizer.encode_rendered([name + ending])
+        return opening + tokenizer.backend.decode(ids[: _turn_end(tokenizer, ids)])
     return None
-
-
-def _reply_in(tokenizer: Tokenizer, text: str, last: str, variables: dict[str, Any]) -> str:
-    """Cut the reply out of a rendered exchange. Its turn ends after the word `last`."""
-    reply = text.removeprefix(tokenizer.render([ASKED], **variables)).rpartition(QUESTION)[2]
-    opening, word, ending = reply.rpartition(last)
-    [ids] = tokenizer.encode_rendered([word + ending])
-    return opening + tokenizer.backend.decode(ids[: _turn_end(tokenizer, ids)])
 
 
 def format_of(call: str) -> str | None:

@@ -19,11 +19,6 @@ class Context:
     row_indices: Array
     """The index in the row of each token. Those of the prompt are negative."""
 
-    def start(self, length: int) -> Encoded:
-        """Return the first tokens."""
-        images = tuple(image for image in self.images if image.places[0] < length)
-        return Encoded(self.token_ids[:length].tolist(), images)
-
 
 @dataclass
 class TokenTree:

@@ -23,6 +23,7 @@ ERROR_TYPES = {
 # a prefix.
 BILLING_BLOCK = "x-anthropic-billing-header:"
 SIGNATURE = "unsigned"
+NO_ENDING = {"stop_reason": None, "stop_sequence": None}
 
 
 class AnthropicMessages(Dialect):
@@ -107,9 +108,9 @@ class AnthropicMessages(Dialect):
         [reply] = replies
         return self._message(list(map(_block, parts_of(reply))), _ending(reply), _usage(reply))
 
-    def begin(self, prompt_tokens: int) -> Iterator[str]:
+    def begin(self, prompt_tokens: int, choices: int) -> Iterator[str]:
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
-        yield event({"type": "message_start", "message": self._message([], _ending(None), usage)})
+        yield event({"type": "message_start", "message": self._message([], NO_ENDING, usage)})
 
     def change(self, choice: int, delta: Delta) -> Iterator[str]:
         block = _block(delta)
@@ -137,7 +138,7 @@ class AnthropicMessages(Dialect):
             yield self._delta(type=f"{self._open}_delta", **{self._open: ""})
         else:
             yield event(
-                {"type": "message_delta", "delta": _ending(None), "usage": {"output_tokens": 0}}
+                {"type": "message_delta", "delta": NO_ENDING, "usage": {"output_tokens": 0}}
             )
 
     def end(self, replies: list[Reply]) -> Iterator[str]:
@@ -198,9 +199,7 @@ def _block(delta: Delta) -> Json:
     }
 
 
-def _ending(reply: Reply | None) -> Json:
-    if not reply:
-        return {"stop_reason": None, "stop_sequence": None}
+def _ending(reply: Reply) -> Json:
     reason = "stop_sequence" if reply.stop else "end_turn"
     if "tool_calls" in reply.message:
         reason = "tool_use"

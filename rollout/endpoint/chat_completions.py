@@ -1,28 +1,21 @@
 """OpenAI's Chat Completions API."""
 
-import time
-from collections import Counter
 from collections.abc import Iterator
 
 from rollout.chat.interface import RefusedError, Reply
 from rollout.chat.request import Chat
 from rollout.chat.streaming import Delta
 from rollout.endpoint.dialect import Dialect, Json, arguments_text, effort_variables, event
-from rollout.endpoint.stored_items import StoredItems
 
 READ = (
     *("messages", "tools", "tool_choice", "parallel_tool_calls", "response_format", "stop"),
     *("max_tokens", "max_completion_tokens", "n", "logprobs", "top_logprobs", "reasoning_effort"),
     *("chat_template_kwargs", "continue_final_message"),
 )
-MESSAGE_FIELDS = ("role", "content", "reasoning_content", "reasoning", "tool_calls", "tool_call_id")
-# The first three are what clients add to a reply that they send back.
-MESSAGE_FIELDS_WITHOUT_EFFECT = (
-    "parsed",
-    "annotations",
-    "provider_specific_fields",
-    "name",
-    "cache_control",
+MESSAGE_FIELDS = (
+    *("role", "content", "reasoning_content", "reasoning", "tool_calls", "tool_call_id"),
+    # These have no effect. The first three are what clients add to a reply that they send back.
+    *("parsed", "annotations", "provider_specific_fields", "name", "cache_control"),
 )
 REFUSED = {"functions": "Send them as tools."} | dict.fromkeys(
     ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
@@ -38,17 +31,6 @@ RESERVED_VARIABLES = {
 
 class ChatCompletions(Dialect):
     """A request for one or several choices."""
-
-    def __init__(self, body: Json, stored: StoredItems) -> None:
-        super().__init__(body, stored)
-        self._common = {
-            "id": f"chatcmpl-{self.id}",
-            "created": int(time.time()),
-            "model": self.model,
-        }
-        self._choices = 1
-        self._calls = Counter[int]()
-        """How many calls each choice has streamed."""
 
     def read(self) -> Chat:
         body = self.body
@@ -73,13 +55,10 @@ class ChatCompletions(Dialect):
         )
         if chat.continues and chat.messages[-1]["role"] != "assistant":
             raise RefusedError("continue_final_message needs a last message of the role assistant.")
-        self._choices = chat.n
         return chat
 
     def _message(self, message: Json) -> Json:
-        self.ignore_others(
-            message, (*MESSAGE_FIELDS, *MESSAGE_FIELDS_WITHOUT_EFFECT), "messages[]."
-        )
+        self.ignore_others(message, MESSAGE_FIELDS, "messages[].")
         return message | {"content": self.content(message.get("content"), message["role"])}
 
     def write(self, replies: list[Reply]) -> Json:
@@ -101,14 +80,10 @@ class ChatCompletions(Dialect):
                     "logprobs": log_probs,
                 }
             )
-        return self._common | {
-            "object": "chat.completion",
-            "choices": choices,
-            "usage": _usage(replies),
-        }
+        return self._body("chat.completion", choices=choices, usage=_usage(replies))
 
-    def begin(self, prompt_tokens: int) -> Iterator[str]:
-        for index in range(self._choices):
+    def begin(self, prompt_tokens: int, choices: int) -> Iterator[str]:
+        for index in range(choices):
             yield self._chunk(index, {"role": "assistant", "content": ""})
 
     def change(self, choice: int, delta: Delta) -> Iterator[str]:
@@ -119,9 +94,8 @@ class ChatCompletions(Dialect):
                 yield self._chunk(choice, {"content": delta.value})
             case "call":
                 yield self._chunk(
-                    choice, {"tool_calls": [_call(delta.value) | {"index": self._calls[choice]}]}
+                    choice, {"tool_calls": [_call(delta.value) | {"index": delta.number}]}
                 )
-                self._calls[choice] += 1
             case "log_probs":
                 yield self._chunk(choice, {}, logprobs={"content": delta.value})
 
@@ -133,16 +107,21 @@ class ChatCompletions(Dialect):
             yield self._chunk(index, {}, finish_reason=_finish(reply))
         options = self.body.get("stream_options")
         if isinstance(options, dict) and options.get("include_usage"):
-            yield self._event(choices=[], usage=_usage(replies))
+            yield event(self._body("chat.completion.chunk", choices=[], usage=_usage(replies)))
         yield "data: [DONE]\n\n"
 
     def _chunk(self, index: int, delta: Json, **fields: object) -> str:
-        return self._event(
-            choices=[{"index": index, "delta": delta, "finish_reason": None, **fields}]
-        )
+        choice = {"index": index, "delta": delta, "finish_reason": None, **fields}
+        return event(self._body("chat.completion.chunk", choices=[choice]))
 
-    def _event(self, **fields: object) -> str:
-        return event(self._common | {"object": "chat.completion.chunk", **fields})
+    def _body(self, kind: str, **fields: object) -> Json:
+        return {
+            "id": f"chatcmpl-{self.id}",
+            "created": self.created,
+            "model": self.model,
+            "object": kind,
+            **fields,
+        }
 
 
 def _choice(choice: object) -> tuple[object, list[str] | None]:

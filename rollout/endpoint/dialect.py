@@ -5,6 +5,7 @@ would make the model train on another task than the agent meant is refused.
 """
 
 import json
+import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
@@ -32,11 +33,11 @@ ANY_OBJECT = {"type": "object"}
 class Dialect(ABC):
     """One request in one API. The methods for a stream yield server-sent events."""
 
-    def __init__(self, body: Json, stored: StoredItems) -> None:
-        self.body, self.stored, self.id = body, stored, uuid.uuid4().hex
+    def __init__(self, body: Json, stored: StoredItems, note: Callable[[str], None]) -> None:
+        self.body, self.stored, self._note = body, stored, note
+        self.id = uuid.uuid4().hex
+        self.created = int(time.time())
         self.model = body.get("model") or ""
-        self.ignored: dict[str, None] = {}
-        """What the request has that the model does not get, in its order."""
 
     @abstractmethod
     def read(self) -> Chat: ...
@@ -46,7 +47,7 @@ class Dialect(ABC):
         """Return the body of a response that is not streamed."""
 
     @abstractmethod
-    def begin(self, prompt_tokens: int) -> Iterator[str]: ...
+    def begin(self, prompt_tokens: int, choices: int) -> Iterator[str]: ...
 
     @abstractmethod
     def change(self, choice: int, delta: Delta) -> Iterator[str]: ...
@@ -85,11 +86,8 @@ class Dialect(ABC):
         kind = "rate_limit_error" if refusal.status == 429 else "invalid_request_error"
         return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
-    def token_count(self, count: int) -> Json:
-        return {"input_tokens": count}
-
     def ignore(self, kind: str, name: Any) -> None:
-        self.ignored[f"{kind} {name!r:.60}"] = None
+        self._note(f"The agent sends {kind} {name!r:.60}, which the endpoint ignores.")
 
     def ignore_others(self, fields: Json, known: Collection[str], prefix: str = "") -> None:
         for name, value in fields.items():
@@ -146,10 +144,8 @@ class Dialect(ABC):
     def schema_of(self, form: Json | None) -> Json | None:
         """Return the JSON schema that a response format stands for, in any of the APIs."""
         match form or {"type": "text"}:
-            case {"type": "json_schema", "json_schema": dict(holder)}:
-                return holder.get("schema") or ANY_OBJECT
-            case {"type": "json_schema"} as holder:
-                return holder.get("schema") or ANY_OBJECT
+            case {"type": "json_schema", "json_schema": dict(own)} | {"type": "json_schema", **own}:
+                return own.get("schema") or ANY_OBJECT
             case {"type": "json_object"}:
                 return ANY_OBJECT
             case other if other["type"] != "text":

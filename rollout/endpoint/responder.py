@@ -28,9 +28,10 @@ class Responder:
     Its status is sent with its first content, so until then it can be a refusal.
     """
 
-    def __init__(self, request: web.Request, dialect: Dialect) -> None:
+    def __init__(self, request: web.Request, dialect: Dialect, chat: Chat) -> None:
         self._request = request
         self._dialect = dialect
+        self._chat = chat
         self._is_stream = bool(dialect.body.get("stream"))
         kind = "text/event-stream" if self._is_stream else "application/json"
         self.response = web.StreamResponse(
@@ -40,10 +41,10 @@ class Responder:
         self._prompt_tokens, self._written_at = 0, time.monotonic()
         self._has_news = asyncio.Event()
 
-    async def wait_for(self, conversation: Conversation, chat: Chat) -> list[Reply]:
+    async def wait_for(self, conversation: Conversation) -> list[Reply]:
         """Have the replies sampled, and meanwhile send what there is of them."""
         answer = asyncio.create_task(
-            conversation.choices(chat, self._on_tokens if self._is_stream else None)
+            conversation.choices(self._chat, self._on_tokens if self._is_stream else None)
         )
         # The loop below then wakes for the end as it does for new tokens.
         answer.add_done_callback(lambda _: self._has_news.set())
@@ -94,10 +95,8 @@ class Responder:
             for delta in stream.changes()
         ]
         is_due = time.monotonic() >= self._written_at + KEEP_ALIVE_S
-        if not (changes or is_due):
-            return time.thread_time() - start
         events = [
-            *self._beginning(),
+            *(self._beginning() if changes or is_due else ()),
             *(one for change in changes for one in self._dialect.change(*change)),
         ]
         if is_due and not events:
@@ -112,7 +111,7 @@ class Responder:
 
     def _beginning(self) -> Iterator[str]:
         if self._is_stream and not self.response.prepared:
-            yield from self._dialect.begin(self._prompt_tokens)
+            yield from self._dialect.begin(self._prompt_tokens, self._chat.n)
 
     def _last_events(self, replies: list[Reply]) -> Iterator[str]:
         yield from self._beginning()

@@ -1,19 +1,13 @@
 """The tools of OpenAI's Responses API as the plain functions that chat templates know."""
 
 import json
-from typing import NamedTuple
 
 from rollout.endpoint.dialect import Dialect, Json, arguments_text, function_tool
 
 DEFAULT_NAMESPACE = "functions"
 # A custom tool takes free text, which the model passes as this one argument.
 TEXT_ARGUMENT = "input"
-
-
-class _Origin(NamedTuple):
-    name: str
-    namespace: str | None = None
-    is_custom: bool = False
+CALL_TYPES = {"function": "function_call", "custom": "custom_tool_call"}
 
 
 class ResponseTools:
@@ -25,35 +19,37 @@ class ResponseTools:
     def __init__(self, dialect: Dialect) -> None:
         self.functions: dict[str, Json] = {}
         self._dialect = dialect
-        self._origins: dict[str, _Origin] = {}
+        self._origins: dict[str, Json] = {}
+        """For each function, the type, name and namespace that the item of its call has."""
 
     def add(self, tools: list[Json], namespace: str | None = None) -> None:
         for tool in tools:
             if tool["type"] == "namespace":
                 self.add(tool["tools"], tool["name"])
-            elif tool["type"] in ("function", "custom"):
-                name, is_custom = flat_name(tool["name"], namespace), tool["type"] == "custom"
-                parameters = {"parameters": _text_parameter(tool)} if is_custom else {}
+            elif tool["type"] in CALL_TYPES:
+                name = flat_name(tool["name"], namespace)
+                parameters = (
+                    {"parameters": _text_parameter(tool)} if tool["type"] == "custom" else {}
+                )
                 self.functions[name] = function_tool(tool | {"name": name} | parameters)
-                self._origins[name] = _Origin(tool["name"], namespace, is_custom)
+                origin = {"type": CALL_TYPES[tool["type"]], "name": tool["name"]}
+                self._origins[name] = origin | ({"namespace": namespace} if namespace else {})
             else:  # Such a tool runs on OpenAI's servers, or only their models know it.
                 self._dialect.ignore("a tool of the type", tool["type"])
 
     def item(self, call: Json) -> Json:
         """Return the output item for a call of the model's."""
         name, arguments = call["function"]["name"], call["function"]["arguments"]
-        origin = self._origins.get(name, _Origin(name))
-        item = {"call_id": call["id"], "name": origin.name}
-        if origin.namespace:
-            item["namespace"] = origin.namespace
-        if not origin.is_custom:
-            return {"type": "function_call", **item, "arguments": arguments_text(call)}
-        text = arguments.get(TEXT_ARGUMENT, arguments)
-        return {
-            "type": "custom_tool_call",
-            **item,
-            "input": text if isinstance(text, str) else json.dumps(text),
+        item = {
+            "type": "function_call",
+            "call_id": call["id"],
+            "name": name,
+            **self._origins.get(name, {}),
         }
+        if item["type"] == "function_call":
+            return item | {"arguments": arguments_text(call)}
+        text = arguments.get(TEXT_ARGUMENT, arguments)
+        return item | {"input": text if isinstance(text, str) else json.dumps(text)}
 
 
 def call_of(item: Json) -> Json:

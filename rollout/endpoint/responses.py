@@ -1,7 +1,6 @@
 """OpenAI's Responses API, which Codex, the Agents SDK, pydantic-ai and dspy use."""
 
 import itertools
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,6 @@ from rollout.chat.request import Chat
 from rollout.chat.streaming import Delta, parts_of
 from rollout.endpoint.dialect import Dialect, Json, effort_variables, event
 from rollout.endpoint.response_tools import ResponseTools, call_of, flat_name
-from rollout.endpoint.stored_items import StoredItems
 
 READ = (
     *("input", "instructions", "previous_response_id", "tools", "additional_tools", "tool_choice"),
@@ -35,9 +33,9 @@ CALL_EVENTS = {
 class Responses(Dialect):
     """A request for one response."""
 
-    def __init__(self, body: Json, stored: StoredItems) -> None:
-        super().__init__(body, stored)
-        self._tools, self._created = ResponseTools(self), int(time.time())
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._tools = ResponseTools(self)
         self._inputs: list[Json] = []
         self._numbers = itertools.count()
         self._index = -1
@@ -78,13 +76,13 @@ class Responses(Dialect):
     def _input_items(self) -> list[Json]:
         """Return the whole history, with what the request only refers to."""
         given, previous = self.body.get("input") or [], self.body.get("previous_response_id")
-        items = list(self.stored.history(previous)) if previous else []
+        items = list(self.stored.items("response", previous)) if previous else []
         for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
             kind = item.get("type") or ("message" if "role" in item else "item_reference")
             is_bare_thinking = kind == "reasoning" and not item.get("content")
-            is_stored_thinking = is_bare_thinking and item.get("id") in self.stored.outputs
+            is_stored_thinking = is_bare_thinking and ("item", item.get("id")) in self.stored.by_id
             if kind == "item_reference" or is_stored_thinking:
-                items.append(self.stored.output(item["id"]))
+                items += self.stored.items("item", item["id"])
             else:
                 items.append(item | {"type": kind})
         return items
@@ -147,10 +145,7 @@ class Responses(Dialect):
             "usage": usage,
         }
 
-    def token_count(self, count: int) -> Json:
-        return {"object": "response.input_tokens", "input_tokens": count}
-
-    def begin(self, prompt_tokens: int) -> Iterator[str]:
+    def begin(self, prompt_tokens: int, choices: int) -> Iterator[str]:
         yield self._event("created", response=self._unfinished())
 
     def change(self, choice: int, delta: Delta) -> Iterator[str]:
@@ -240,7 +235,7 @@ class Responses(Dialect):
         return {
             "id": f"resp_{self.id}",
             "object": "response",
-            "created_at": self._created,
+            "created_at": self.created,
             "model": self.model,
             "status": "in_progress",
             "output": [],

@@ -81,8 +81,8 @@ class Endpoint:
             ("POST", "messages", AnthropicMessages, _complete),
             ("POST", "messages/count_tokens", AnthropicMessages, _count_tokens),
             ("*", "rewards", ChatCompletions, _refuse_reward),
-            ("GET", "models", ChatCompletions, _list_models),
-            ("GET", "models/{name:.+}", ChatCompletions, _describe_model),
+            ("GET", "models", ChatCompletions, _describe_models),
+            ("GET", "models/{name:.+}", ChatCompletions, _describe_models),
             ("*", "{path:.*}", ChatCompletions, _refuse_path),
         ]
         app = web.Application(client_max_size=MAX_REQUEST_BYTES)
@@ -179,24 +179,23 @@ async def _body(request: web.Request) -> Json:
 
 async def _read(call: _Call) -> tuple[Dialect, Chat]:
     """Translate a request. Whatever goes wrong here is the sender's fault, and so no outage."""
-    dialect = call.dialect(await _body(call.request), call.access.stored)
+    dialect = call.dialect(
+        await _body(call.request), call.access.stored, call.access.conversation.note
+    )
     try:
-        chat = dialect.read()
+        return dialect, dialect.read()
     except KeyError as error:
         raise RefusedError(f"The request lacks the field {error!s:.60}.") from None
     except (TypeError, ValueError, AttributeError, IndexError, RecursionError) as error:
         raise RefusedError(
             f"A field of the request is empty or has the wrong type: {error!s:.200}"
         ) from None
-    for what in dialect.ignored:
-        call.access.conversation.note(f"The agent sends {what}, which the endpoint ignores.")
-    return dialect, chat
 
 
 async def _complete(call: _Call) -> web.StreamResponse:
     (dialect, chat), conversation = await _read(call), call.access.conversation
-    call.responder = Responder(call.request, dialect)
-    replies = await call.responder.wait_for(conversation, chat)
+    call.responder = Responder(call.request, dialect, chat)
+    replies = await call.responder.wait_for(conversation)
     for reply in replies:
         _count_calls(conversation, chat, reply)
     return await call.responder.finish(replies)
@@ -211,8 +210,10 @@ def _count_calls(conversation: Conversation, chat: Chat, reply: Reply) -> None:
 
 
 async def _count_tokens(call: _Call) -> web.Response:
-    dialect, chat = await _read(call)
-    return web.json_response(dialect.token_count(call.access.conversation.count_tokens(chat)))
+    """Answer with the fields of both OpenAI and Anthropic."""
+    _, chat = await _read(call)
+    count = call.access.conversation.count_tokens(chat)
+    return web.json_response({"object": "response.input_tokens", "input_tokens": count})
 
 
 async def _refuse_reward(call: _Call) -> web.Response:
@@ -220,18 +221,13 @@ async def _refuse_reward(call: _Call) -> web.Response:
     raise RefusedError(NO_POSTED_REWARDS, status=404)
 
 
-def _model(name: str) -> Json:
-    """Describe the policy with the fields of both OpenAI and Anthropic."""
+async def _describe_models(call: _Call) -> web.Response:
+    """Describe the named model, or list the policy, with the fields of OpenAI and Anthropic."""
+    name = call.request.match_info.get("name", "policy")
     anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
-    return {"id": name, "object": "model", "created": 0, "owned_by": "tandem"} | anthropic
-
-
-async def _list_models(_: _Call) -> web.Response:
-    return web.json_response({"object": "list", "data": [_model("policy")], "has_more": False})
-
-
-async def _describe_model(call: _Call) -> web.Response:
-    return web.json_response(_model(call.request.match_info["name"]))
+    model = {"id": name, "object": "model", "created": 0, "owned_by": "tandem"} | anthropic
+    listing = {"object": "list", "data": [model], "has_more": False}
+    return web.json_response(model if call.request.match_info else listing)
 
 
 async def _refuse_path(call: _Call) -> web.Response:

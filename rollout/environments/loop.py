@@ -102,13 +102,12 @@ class LoopConversation:
             )
         if not self.has_turns_left():
             raise LimitReachedError("The episode has no turn or token left.")
-        self._is_generating, added = True, list(self._added_messages)
-        chat.messages = [*(self._restart_messages or ()), *added]
+        self._is_generating = True
+        chat.messages = [*(self._restart_messages or ()), *self._added_messages]
         try:
-            if self._restart_messages is None:
-                reply, self._turn = await self.conversation.extend(self._turn, added, chat)
-            else:
-                reply, self._turn = await self.conversation.restart(chat.messages, chat)
+            reply, self._turn = await self.conversation.extend(
+                self._turn, chat, restarts=self._restart_messages is not None
+            )
         finally:
             self._is_generating = False
         self._restart_messages, self._added_messages, self._added_bytes = None, [], 0

@@ -164,7 +164,7 @@ class AgentRollout:
         self._agents, self._sampling, self._stream, self._report = agents, sampling, stream, report
         self._running: dict[int, asyncio.Task[None]] = {}
         self._pending: dict[int, asyncio.Future[Completion]] = {}
-        self._listeners: dict[int, Callable[[Completion], None] | None] = {}
+        self._listeners: dict[int, Callable[[Completion], None]] = {}
         self._request_ids = itertools.count()
         # Each rollout has its own, since paused training episodes would otherwise keep validation
         # from starting.
@@ -186,15 +186,15 @@ class AgentRollout:
                 continue
             if completion.finish != Finish.PAUSED:
                 future.set_result(completion)
-            elif listener := self._listeners[completion.id]:
-                listener(completion)
+            else:
+                self._listeners[completion.id](completion)
 
     async def _run_and_report(self, episode: Episode) -> None:
         try:
             conversation = await self._retries.run(partial(self._run, episode))
             row = conversation_row(episode.id, conversation)
             tokenizer = self._agents.context.encoder.tokenizer
-            if written := conversation.written_response():
+            if conversation.turns and (written := conversation.recorder.written_response()):
                 [conversation.trace.written_text] = tokenizer.decode([written])
             self._report(Ended(episode.id, with_texts(row, tokenizer)))
         except Exception as error:
@@ -203,9 +203,7 @@ class AgentRollout:
         self._running.pop(episode.id, None)
 
     async def _run(self, episode: Episode) -> Conversation:
-        async def submit(
-            request: Request, on_tokens: Callable[[Completion], None] | None = None
-        ) -> Completion:
+        async def submit(request: Request, on_tokens: Callable[[Completion], None]) -> Completion:
             request_id = next(self._request_ids)
             self._pending[request_id] = future = asyncio.get_running_loop().create_future()
             self._listeners[request_id] = on_tokens
@@ -240,7 +238,7 @@ class AgentRollout:
         """
         timeout_s = self._agents.timeout_s
         agent = asyncio.create_task(self._agents.run(conversation, clock.restart))
-        flood = asyncio.create_task(conversation.wait_for_flood())
+        flood = asyncio.create_task(conversation.floods.get())
         try:
             while not (agent.done() or flood.done()) and clock.current_s < timeout_s:
                 left_s = timeout_s - clock.current_s

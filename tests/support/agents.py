@@ -175,7 +175,7 @@ def open_episode(folder, script, *options, tokens=2000, context=4000, prompt_tex
     episode.may_reply.set()
     episode.most_streamed = math.inf
 
-    async def submit(request, on_tokens=None):
+    async def submit(request, on_tokens):
         episode.requests.append(request)
         while not episode.may_reply.is_set():
             await asyncio.sleep(0.01)

@@ -95,13 +95,13 @@ def check_a_call_and_its_answer(tokenizer, stop=None):
     requests = []
     tools = RecordingTools()
 
-    async def submit(request):
+    async def submit(request, on_tokens):
         requests.append(request)
         return Completion(0, reply := replies.pop(0), [0.0] * len(reply), Finish.STOP)
 
     parser = tool_parsers()[format_of(written_call(tokenizer, {}))]
     context = AgentContext(
-        ChatEncoder(tokenizer, {}), parser, cached_config().rollout.multi_turn, {}, TOOLS
+        ChatEncoder(tokenizer, {}), parser, cached_config().rollout.multi_turn, TOOLS
     )
     row = {"messages": [QUESTION], "extra_info": {}, "uses_tools": True}
     conversation = Conversation(

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from config.errors import StopError, UserError
 from config.schema import DataConfig
 from rollout.chat.encoding import Encoded
-from rollout.chat.interface import RefusedError
 from rollout.tokenizer import Tokenizer
 from trainer.data.image_processing import ImageProcessing
 from trainer.data.images import BadImageError, StoredImage, read_image
@@ -33,20 +31,14 @@ class AgentImages:
         text = self._tokenizer.backend.decode(token_ids)
         if (marked := processing.with_markers(text)) != text:
             [token_ids] = self._tokenizer.encode_rendered([marked])
-        try:
-            stored = [
-                one if isinstance(one, StoredImage) else read_image(one, []) for one in images
-            ]
-            token_ids = processing.expand(token_ids, stored, LOCATION)
-            places = processing.positions(token_ids, stored)
-            # vLLM has reserved no memory for a larger one.
-            if (largest := max(map(len, places))) > self._most_tokens:
-                raise BadImageError(
-                    f"it has {largest} tokens, more than data.max_prompt_length. Lower "
-                    "data.max_pixels."
-                )
-            inputs = [processing.image_input(image, LOCATION) for image in stored]
-        except (BadImageError, UserError, StopError) as error:
-            raise RefusedError(f"An image cannot be shown: {error}") from None
+        stored = [one if isinstance(one, StoredImage) else read_image(one, []) for one in images]
+        token_ids = processing.expand(token_ids, stored, LOCATION)
+        places = processing.positions(token_ids, stored)
+        # vLLM has reserved no memory for a larger one.
+        if (largest := max(map(len, places))) > self._most_tokens:
+            raise BadImageError(
+                f"it has {largest} tokens, more than data.max_prompt_length. Lower data.max_pixels."
+            )
+        inputs = [processing.image_input(image, LOCATION) for image in stored]
         placed = tuple(image.at(own) for image, own in zip(inputs, places, strict=True))
         return Encoded(token_ids, placed)

@@ -64,7 +64,6 @@ def build_agents(
         ChatEncoder(tokenizer, variables, images),
         parser,
         limits,
-        variables,
         schemas or [],
         data.system_prompt,
         agent.keep_thinking,

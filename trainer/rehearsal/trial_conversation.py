@@ -42,19 +42,16 @@ def build_trial_agents(build: Callable[[Path], Agents], folder: Path) -> Agents:
 class _TrialConversation(Conversation):
     """It samples only a few tokens for each reply, and streams none of them."""
 
-    async def _sample(self, draft: Draft, listener: Listener | None) -> Reading:
+    async def _sample(self, draft: Draft, listener: Listener) -> Reading:
         own, request = draft.reader, draft.reader.request
         draft.reader = _TrialReader(
             own.tokenizer, self.context.parser, own.chat, request, is_open=False
         )
         draft.reader.wants_call = self.trace.replies < CALLING_REPLIES
-        if listener:
-            listener(draft)
+        listener(draft)
         used = max(request.used_tokens, request.sampling.max_tokens - REPLY_TOKENS)
-        completion = await self._submit(replace(request, used_tokens=used, constraint=None))
-        reading = draft.reader.read(draft.affordable(completion))
-        draft.settle(reading.reply.completion_tokens)
-        return reading
+        request = replace(request, used_tokens=used, constraint=None, streams=False)
+        return draft.read(await self._submit(request, draft.add))
 
 
 class _TrialReader(ReplyReader):

@@ -135,7 +135,7 @@ def test_each_context_is_what_the_template_gives(
             ]
     assert [branch["request"] for branch in episode.trace.branches] == branches
     assert_each_token_is_trained_once_in_its_context(episode)
-    ids = episode.conversation.written_response() or row_of_episode(episode).token_ids
+    ids = episode.conversation.recorder.written_response() or row_of_episode(episode).token_ids
     assert all(text in episode.tokenizer.backend.decode(ids) for text in script)
 
 
