@@ -38,12 +38,18 @@ class Setup:
     config: Config
     training_rows: PromptSet
     validation_rows: PromptSet
-    length: RunLength
     folder: RunFolder
     loggers: LoggerGroup
     generator: Generator
     """This and the environment are None in a run that does not sample."""
     environment: Environment
+
+    @property
+    def length(self) -> RunLength:
+        """Where training ends. A run that only validates has no such end."""
+        return RunLength(
+            len(self.training_rows), self.config.data.train_batch_size, self.config.trainer
+        )
 
 
 @dataclass(frozen=True)

@@ -188,17 +188,11 @@ class Job:
             config,
             rows,
             self.validation_rows,
-            self._length,
             self.folder,
             loggers,
             generator,
             environment,
         )
-
-    @property
-    def _length(self) -> RunLength:
-        batch_size = self.config.data.train_batch_size
-        return RunLength(len(self.training_rows), batch_size, self.config.trainer)
 
     def _is_finished(self, checkpoint: Checkpoint) -> bool:
         """Return whether nothing is left to do. A run can stop between last step and export."""
@@ -207,7 +201,9 @@ class Job:
             checkpoint.folder.parent.samefile(self.folder.path)
             and record.fingerprints == self.fingerprints
             and not self.config.trainer.val_only
-            and self._length.ends_at(record.progress)
+            and RunLength(
+                len(self.training_rows), self.config.data.train_batch_size, self.config.trainer
+            ).ends_at(record.progress)
             and self.folder.model_at(record.progress.step).exists()
             and self.folder.has_logged(record.progress.step)
         )
