@@ -122,6 +122,7 @@ class ReplicaRollout:
         cancelled = self._running.intersection(order.cancelled)
         source.cancel(cancelled)
         self._running -= cancelled
+        # The subtraction also forgets the groups whose count has fallen to 0.
         self._running_by_group -= Counter(episode_id >> SAMPLE_BITS for episode_id in cancelled)
 
     def _next_changes(
@@ -140,7 +141,6 @@ class ReplicaRollout:
             self._running.remove(episode_id)
             self._running_by_group[episode_id >> SAMPLE_BITS] -= 1
             if not self._running_by_group[episode_id >> SAMPLE_BITS]:
-                del self._running_by_group[episode_id >> SAMPLE_BITS]
                 self._ended_groups += 1
 
     def _result(self, source: RequestSource, order: Slice, step_times: list[float]) -> SliceResult:

@@ -41,18 +41,17 @@ class GenerationWorker:
     def __init__(
         self, host: DeviceWorker, settings: EngineSettings, offload: OffloadManager
     ) -> None:
-        folder = model_folder(settings.model.path, f"{MODEL}.path")
         replica_size = settings.rollout.tensor_model_parallel_size
         self._host = host
-        self._folder = folder
+        self._folder = model_folder(settings.model.path, f"{MODEL}.path")
         self._offload = offload
         self._keeps_kv_cache = settings.keeps_kv_cache
-        self._tokenizer = Tokenizer(folder, settings.model)
+        self._tokenizer = Tokenizer(self._folder, settings.model)
         self._replica_group = host.device.subgroup(replica_size, "gloo")
         self._leads_replica = host.rank % replica_size == 0
         self._agents: AgentService | None = None
         self._rollouts: dict[tuple[Sampling, str], ReplicaRollout] = {}
-        self.weight_sync: WeightSync = FileWeightSync(folder, settings.model, host.device)
+        self.weight_sync: WeightSync = FileWeightSync(self._folder, settings.model, host.device)
         self.engine = build_engine(host, settings, self._tokenizer)
         offload.add_engine(self.engine, settings.sleeps, before_sleep=self._pause)
 

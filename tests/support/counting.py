@@ -130,10 +130,13 @@ class Rows(list):
 class InstantRewards:
     """A reward pool that answers at once. A row with signal scores its responses by their text."""
 
-    is_loaded, takes_batches, arguments, splits = True, False, frozenset(), 0
+    takes_batches, arguments, splits = False, frozenset(), 0
 
     def __init__(self):
         self.background, self.calls, self.fails_after = self, 0, float("inf")
+
+    def wait_until_ready(self):
+        pass
 
     def submit(self, samples):
         self.calls += len(samples)

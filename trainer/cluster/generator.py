@@ -77,7 +77,7 @@ class Generator:
         to `submit` are paused meanwhile.
         """
         rollout = Rollout(self._replicas, self._lose, self.settings, sampling, stream)
-        parts, count = [], 0
+        parts = []
         with self._without_background(), bar(name, recurs=True) as show:
             self._load()
             rollout.submit(episodes)
@@ -86,17 +86,15 @@ class Generator:
                 for part in rollout.poll():
                     on_arrival(part)
                     parts.append(part)
-                    count += len(part)
-                show(count / len(episodes))
+                show(sum(map(len, parts)) / len(episodes))
                 self.stop.check()
         batch = Batch.concat(parts)
         return batch.take(np.argsort(batch.ids)).sharing_prompt_experts()
 
     def open(self, sampling: Sampling, stream: str) -> None:
         """Say how the episodes given to `submit` are sampled, and name their random numbers."""
-        refills = self.settings.mode.refills
         self._rollout = Rollout(
-            self._replicas, self._lose, self.settings, sampling, stream, refills
+            self._replicas, self._lose, self.settings, sampling, stream, self.settings.mode.refills
         )
 
     @property
@@ -121,12 +119,12 @@ class Generator:
             self._admit_replacements()
         return self._rollout.poll(groups)
 
-    def pause(self) -> tuple[list[Batch], list[Batch]]:
+    def pause(self) -> list[Batch]:
         """Stop the engines if they are on the devices that the models are about to need.
 
         Return the episodes that have ended, and the single-turn ones with their tokens so far.
         """
-        return ([], []) if self.runs_in_background else self._rollout.pause()
+        return [] if self.runs_in_background else self._rollout.pause()
 
     def end_step(self) -> EngineWork:
         """Return what the engines have done for submitted episodes since the last call."""

@@ -122,8 +122,10 @@ def open_group(
             yield group
         return
     if config.trainer.device == "cuda" and (gpus := GpuInfo.here(os.environ).usable) > 1:
-        text = "CUDA_VISIBLE_DEVICES chooses another."
-        log.info("trainer.launcher=local uses the first of %d GPUs. %s", gpus, text)
+        log.info(
+            f"trainer.launcher=local uses the first of {gpus} GPUs. CUDA_VISIBLE_DEVICES chooses "
+            "another."
+        )
     build = functools.partial(worker_class, has_own_process=False)
     with _hiding_ray(), _logging_vllm_to(log_dir / "rank_0.log"), ExitStack() as running:
         with _node_preparation(config) as (variables, prepare):

@@ -41,8 +41,11 @@ def cluster_findings(config: Config) -> Iterator[Finding]:
                 tests = threads.map(test, itertools.count(), replicas)
                 yield from dict.fromkeys(itertools.chain.from_iterable(tests))
             if replicas:
-                text = f"{config.rollout.devices} more generate, as {len(replicas)} replica(s)."
-                yield Finding("devices", "pass", text)
+                yield Finding(
+                    "devices",
+                    "pass",
+                    f"{config.rollout.devices} more generate, as {len(replicas)} replica(s).",
+                )
 
 
 def replica_findings(config: Config, group: WorkerGroup) -> list[Finding]:
@@ -79,11 +82,12 @@ def node_findings(config: Config, group: WorkerGroup, trains: bool = True) -> It
         len({*names[start : start + size]}) > 1 for start in range(0, len(names), size)
     )
     if spans_nodes and config.trainer.device == "cuda" and config.has_colocated_engines:
-        text = (
+        yield Finding(
+            "devices",
+            "warn",
             f"{ROLLOUT}.tensor_model_parallel_size={size} spreads an engine over several nodes, "
-            "which is slow. Choose a divisor of a node's GPUs."
+            "which is slow. Choose a divisor of a node's GPUs.",
         )
-        yield Finding("devices", "warn", text)
 
 
 def _shared_folder_finding(
@@ -94,10 +98,13 @@ def _shared_folder_finding(
     )
     if not blind:
         return Finding("shared folder", "pass", "Every node sees the run folder.")
-    text = f"{', '.join(blind)} cannot see the driver's {config.default_local_dir}."
     is_needed = config.keeps_checkpoints or not reports[0].sees_marker
-    fix = "Put trainer.default_local_dir on storage that all nodes share."
-    return Finding("shared folder", "fail" if is_needed else "warn", f"{text} {fix}")
+    return Finding(
+        "shared folder",
+        "fail" if is_needed else "warn",
+        f"{', '.join(blind)} cannot see the driver's {config.default_local_dir}. Put "
+        "trainer.default_local_dir on storage that all nodes share.",
+    )
 
 
 def device_findings(config: Config, group: WorkerGroup) -> Iterator[Finding]:
@@ -107,8 +114,11 @@ def device_findings(config: Config, group: WorkerGroup) -> Iterator[Finding]:
         Timeout(trainer.probe_timeout_s, "trainer.probe_timeout_s", logs_waiting=True)
     )
     precision = group.connect(trainer.device, trainer.precision, timeout_s)[0]
-    text = f"{group.world_size} worker(s) on {trainer.device}, computing in {precision}."
-    yield Finding("devices", "pass", text)
+    yield Finding(
+        "devices",
+        "pass",
+        f"{group.world_size} worker(s) on {trainer.device}, computing in {precision}.",
+    )
     group.probe_collectives()
     yield Finding("collectives", "pass", "All-gather and all-reduce give the right values.")
     yield from dict.fromkeys(finding for findings in group.probe_kernels() for finding in findings)

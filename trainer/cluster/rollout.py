@@ -148,24 +148,23 @@ class Rollout:
             return []
         any_group = next(iter(calls.values())).group
         ending = any_group.wait_for_any(list(calls), seconds / POLLS_PER_SLICE)
-        return self._collect([calls[call] for call in ending])[0]
+        return self._collect([calls[call] for call in ending])
 
-    def pause(self) -> tuple[list[Batch], list[Batch]]:
+    def pause(self) -> list[Batch]:
         """Stop generating.
 
         Return the episodes that have ended, and the single-turn ones with their tokens so far.
         """
         if self._is_paused:
-            return [], []
+            return []
         self._is_paused = True
         # The running slices must end first, since a replica runs one at a time.
-        ended, _ = self._collect([replica for replica, share in self._shares.items() if share.call])
+        ended = self._collect([replica for replica, share in self._shares.items() if share.call])
         busy = [replica for replica, share in self._shares.items() if share.episodes]
         order = replace(self._order, seconds=0, pauses=True)
         for replica in busy:
             self._shares[replica].call = replica.start_slice(order)
-        last, paused = self._collect(busy)
-        return ended + last, paused
+        return ended + self._collect(busy)
 
     def end_step(self) -> EngineWork:
         """Return what the engines have done since the last call."""
@@ -187,9 +186,9 @@ class Rollout:
                 return
             share.add(self._queue.popleft())
 
-    def _collect(self, replicas: list[Replica]) -> tuple[list[Batch], list[Batch]]:
+    def _collect(self, replicas: list[Replica]) -> list[Batch]:
         """Wait for these replicas' slices, and return the ended and the paused episodes."""
-        ended, paused = [], []
+        batches = []
         for replica in replicas:
             share = self._shares[replica]
             call, share.call = share.call, None
@@ -201,12 +200,12 @@ class Rollout:
                 self._lose(replica, error)
                 continue
             self._work += result.work
-            ended.append(_with_prompts(result.ended, share))
-            for episode_id in ended[-1].ids.tolist():
+            batches.append(_with_prompts(result.ended, share))
+            for episode_id in batches[-1].ids.tolist():
                 del share.episodes[episode_id]
             if result.paused:
-                paused.append(_with_prompts(result.paused, share))
-        return [batch for batch in ended if len(batch)], paused
+                batches.append(_with_prompts(result.paused, share))
+        return [batch for batch in batches if len(batch)]
 
     def _require_progress(self, replica: Replica, result: SliceResult) -> None:
         """Raise if a replica answers, but its episodes do nothing.

@@ -119,8 +119,10 @@ class SeparateGenerator(Generator):
         if not may_not_recur or self._losses[index] > self._config.max_restarts:
             error.args = (f"Generation replica {index}: {error}",)
             raise error
-        text = "A new one is starting while training goes on, and its episodes start again."
-        log.warning("warning: Generation replica %d is lost. %s\n%s", index, text, error)
+        log.warning(
+            f"warning: Generation replica {index} is lost. A new one is starting while training "
+            f"goes on, and its episodes start again.\n{error}"
+        )
         self._start_on_thread(index)
 
     def _take_started(self) -> list[Replica]:
@@ -155,8 +157,10 @@ class SeparateGenerator(Generator):
         elif not self._replicas:
             self._replace(index, WorkerError(str(error), 0, "start-up", Fault.PROCESS))
             return
-        text = "could not be replaced yet, and is tried again"
-        log.warning("warning: Generation replica %d %s. %s", index, text, error)
+        log.warning(
+            f"warning: Generation replica {index} could not be replaced yet, and is tried again. "
+            f"{error}"
+        )
         self._start_on_thread(index)
 
     def _connect(self, replicas: list[Replica]) -> None:

@@ -81,7 +81,9 @@ def start_workers(
                 group = running.enter_context(open_group(config, worker_class, log_dir, placement))
                 workers = Workers(config, group)
                 show(0.35)
-                _check_and_prepare(config, group)
+                report_findings(node_findings(config, group))
+                report_findings(device_findings(config, group), shown=("devices",))
+                _load_plugins(config, group)
                 if declare_roles:
                     plan = LaunchPlan(config, declare_roles, workload or Workload(), group)
                     workers.config = plan.config
@@ -105,12 +107,6 @@ def start_workers(
         roles = declare_roles(workers.config) if declare_roles else {}
         last = workers.models.planner.last if workers.models else None
         raise OutOfMemoryError(error, workers.config, roles, last) from None
-
-
-def _check_and_prepare(config: Config, group: WorkerGroup) -> None:
-    report_findings(node_findings(config, group))
-    report_findings(device_findings(config, group), shown=("devices",))
-    _load_plugins(config, group)
 
 
 def _load_plugins(config: Config, group: WorkerGroup) -> None:

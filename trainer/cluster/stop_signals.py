@@ -16,7 +16,8 @@ class StopSignals:
     """A handler that turns the first stop signal into a `StoppedError`, at once or when safe."""
 
     def __init__(self) -> None:
-        self._received: signal.Signals | None = None
+        self._received = ""
+        """The name of the first stop signal, once there is one."""
         self._is_deferred = self._has_interrupted = False
 
     @contextmanager
@@ -30,7 +31,7 @@ class StopSignals:
         except Exception:
             # Raised inside a library, a `StoppedError` can come out as any other error.
             if self._has_interrupted:
-                raise self._error() from None
+                raise StoppedError(f"Stopped by {self._received}.") from None
             raise
         finally:
             for number, handler in previous_handlers.items():
@@ -50,14 +51,11 @@ class StopSignals:
     def check(self) -> None:
         """Raise `StoppedError` if a stop signal has been received."""
         if self._received:
-            raise self._error()
-
-    def _error(self) -> StoppedError:
-        return StoppedError(f"Stopped by {self._received.name if self._received else 'a signal'}.")
+            raise StoppedError(f"Stopped by {self._received}.")
 
     def _receive(self, number: int, _: object) -> None:
         if not self._received:
-            self._received = signal.Signals(number)
+            self._received = signal.Signals(number).name
             if not self._is_deferred:
                 self._has_interrupted = True
                 self.check()

@@ -46,13 +46,9 @@ class Environment:
     _examples: dict[int, Example] = field(default_factory=dict, init=False)
 
     @property
-    def name(self) -> str:
-        return self.rows.split
-
-    @property
     def stream(self) -> str:
         """The name of the random numbers with which its episodes are sampled."""
-        return f"{self.seed}/{self.name}"
+        return f"{self.seed}/{self.rows.split}"
 
     def for_evaluation(self, rows: PromptSet, config: SamplingConfig) -> "Environment":
         """Return the same agent and rewards, for episodes that are scored but not trained on."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rollout.batch import Array, Batch, as_numbers, objects
-from trainer.episodes.missing_endings import MissingEndings
+from trainer.episodes.missing_endings import LOWEST_ENDING, ending_charges
 from trainer.monitoring.metrics import Metrics
 
 CAUSE, KIND = "failure", "failure_kind"
@@ -55,14 +55,14 @@ class FailedEpisodes:
         self.counts: Counter[str | None] = Counter()
         """The episodes since the last call of `take_metrics`, by their `KIND`."""
         self._failure_score, self._compared = failure_score, compared_fields or {}
-        self._endings = MissingEndings()
+        self._endings: Metrics = {}
         self._numeric_fields: dict[str, dict[str, None]] = defaultdict(dict)
         """The numeric fields that each data source has had."""
 
     def resume(self, metrics: Metrics) -> None:
         """Go on from the step that has logged these metrics."""
         self.lowest_score = metrics.get(LOWEST_SCORE, 0.0)
-        self._endings.resume(metrics)
+        self._endings = {name: metrics[name] for name in metrics if name.startswith(LOWEST_ENDING)}
 
     def add(self, batch: Batch, sources: Sequence[str]) -> Batch:
         """Count newly scored episodes, and return them with the scores and fields of their losses.
@@ -107,11 +107,11 @@ class FailedEpisodes:
         They include the groups that a filter has dropped.
         """
         counts, self.counts = self.counts, Counter()
-        return failure_metrics(counts) | {LOWEST_SCORE: self.lowest_score} | self._endings.lowest
+        return failure_metrics(counts) | {LOWEST_SCORE: self.lowest_score} | self._endings
 
     def _with_missing_endings(self, batch: Batch, sources: Sequence[str]) -> Batch:
         traces = [] if batch.traces is None else batch.traces.tolist()
-        if not traces or not (charges := self._endings.charges(traces, sources)).any():
+        if not traces or not (charges := ending_charges(traces, sources, self._endings)).any():
             return batch
         charged = objects((as_numbers(batch.extras["score"]) + charges).tolist())
         scores = batch.scores + charges

@@ -13,29 +13,24 @@ from rollout.batch import Array
 from rollout.chat.trace import Trace
 from trainer.monitoring.metrics import MOST_SOURCES, Metrics
 
-PREFIX = "reward/lowest_ending"
+LOWEST_ENDING = "reward/lowest_ending/"
 
 
-class MissingEndings:
-    """The lowest negative last rewards of each data source, by the name of their metric."""
+def ending_charges(traces: Sequence[Trace], sources: Sequence[str], lowest: Metrics) -> Array:
+    """Return what each episode must add to its score.
 
-    def __init__(self) -> None:
-        self.lowest: Metrics = {}
-
-    def resume(self, metrics: Metrics) -> None:
-        self.lowest = {name: metrics[name] for name in metrics if name.startswith(f"{PREFIX}/")}
-
-    def charges(self, traces: Sequence[Trace], sources: Sequence[str]) -> Array:
-        """Learn from these episodes, and return what each must add to its score."""
-        lacking: list[list[str]] = []
-        for trace, source in zip(traces, sources, strict=True):
-            endings = {f"{PREFIX}/{source}/{name}": one for name, one in _endings(trace).items()}
-            lacking.append([name for name, reward in endings.items() if reward is None])
-            for name, reward in endings.items():
-                has_room = name in self.lowest or len(self.lowest) < 2 * MOST_SOURCES
-                if reward is not None and reward < self.lowest.get(name, 0) and has_room:
-                    self.lowest[name] = reward
-        return np.array([sum(self.lowest.get(name, 0) for name in row) for row in lacking], float)
+    `lowest` has the lowest negative last rewards of each data source, by the name of their metric.
+    It learns from these episodes first.
+    """
+    lacking: list[list[str]] = []
+    for trace, source in zip(traces, sources, strict=True):
+        endings = {f"{LOWEST_ENDING}{source}/{name}": one for name, one in _endings(trace).items()}
+        lacking.append([name for name, reward in endings.items() if reward is None])
+        for name, reward in endings.items():
+            has_room = name in lowest or len(lowest) < 2 * MOST_SOURCES
+            if reward is not None and reward < lowest.get(name, 0) and has_room:
+                lowest[name] = reward
+    return np.array([sum(lowest.get(name, 0) for name in row) for row in lacking], float)
 
 
 def _endings(trace: Trace) -> dict[str, float | None]:

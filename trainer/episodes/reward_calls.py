@@ -118,8 +118,10 @@ class RewardCalls:
         place = "".join(re.findall(r'File ".*", line \d+', cause)) or cause
         if place not in self._shown and len(self._shown) < CAUSES_SHOWN:
             self._shown.add(place)
-            text = "later ones like it are only counted in reward/failures"
-            log.warning("%s failed; %s.\n%.5000s", subject, text, cause)
+            log.warning(
+                f"{subject} failed; later ones like it are only counted in reward/failures.\n"
+                f"{cause:.5000}"
+            )
 
     def _call(self, rows: list[int], arguments: RewardArguments, begun: Calls) -> dict[int, Result]:
         """Score these rows, and wait for them and for those that have `begun`."""

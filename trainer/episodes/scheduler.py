@@ -140,8 +140,8 @@ class Scheduler(Source):
 
     def _pause(self, meter: Meter) -> None:
         with meter.time("gen"):
-            ended, paused = self.generator.pause()
-        self._receive([*ended, *paused])
+            batches = self.generator.pause()
+        self._receive(batches)
 
     def _receive(self, batches: list[Batch]) -> None:
         for batch in batches:

@@ -21,8 +21,10 @@ from trainer.episodes.agent_rewards import AgentRewards
 from trainer.episodes.failed_episodes import CAUSE, KIND, UNSAMPLED, FailedEpisodes
 from trainer.episodes.reward_arguments import RewardArguments
 from trainer.episodes.reward_calls import Calls, RewardCalls, is_answer
-from trainer.episodes.reward_terms import REWARD_MODEL, FieldNames, Terms
+from trainer.episodes.reward_terms import REWARD_MODEL, total
 
+MOST_FIELDS = 256
+"""Each of a run's reward fields becomes a column and metrics, so there is a limit."""
 NOT_FINITE = Failure("The reward model's score is not finite.", "policy")
 ModelScorer = Callable[[Sequence[Example], Sequence[str]], Array]
 Examples = Mapping[int, Example]
@@ -45,10 +47,9 @@ class Rewards:
 
     def __post_init__(self) -> None:
         self._calls = RewardCalls(self.config, self.reward_client, self.check_workers)
-        self._field_names = FieldNames()
+        self._field_names = {"score", "acc", "pred", "feedback", TOKEN_REWARDS}
         self._agent_rewards = AgentRewards(self.config.use_reward_loop, self.needs_scores)
-        if not self.reward_client.is_loaded:
-            self.reward_client.wait_until_ready()
+        self.reward_client.wait_until_ready()
 
     def begin(self, batch: Batch, examples: Examples) -> Calls:
         """Start the reward function on episodes that have just ended.
@@ -116,7 +117,12 @@ class Rewards:
             causes = [failure for failure in failures if failure.kind == "infrastructure"]
             if earlier + len(causes) > tolerated:
                 first = next((cause for cause in causes if cause != GIVEN_UP), GIVEN_UP)
-                raise StopError(_outage_text(subject, earlier + len(causes), episodes, first))
+                raise StopError(
+                    f"{subject} failed on {earlier + len(causes)} of {episodes} episodes, for a "
+                    "reason that retries did not mend and that does not seem to be the model's. "
+                    "Fix it, or raise reward.max_failure_ratio. If the model's replies are the "
+                    f"cause, raise tandem.PolicyError for them. The first cause: {first.last_line}"
+                )
             return earlier + len(causes)
 
         by_agent, for_function, for_model = self._routes(batch, arguments.examples)
@@ -130,11 +136,10 @@ class Rewards:
         count_outages("The reward function", by_function, outages)
         by_model = self._from_model(batch, arguments.examples, for_model)
         is_built_in = not self.config.is_custom
-        terms = (
-            Terms(by_agent.get(row), by_function.get(row), by_model.get(row), turns, is_built_in)
+        return [
+            total(by_agent.get(row), by_function.get(row), by_model.get(row), turns, is_built_in)
             for row, turns in enumerate(map(_turn_sum, _traces(batch)))
-        )
-        return [one.total() for one in terms]
+        ]
 
     def _routes(
         self, batch: Batch, examples: list[Example]
@@ -182,7 +187,21 @@ class Rewards:
             return fields | {"score": costs} if result.kind == "policy" else fields
         if _is_unsampled(trace):
             return {KIND: UNSAMPLED}
-        return self._field_names.kept(_without(result, KIND))
+        return self._within_limit(_without(result, KIND))
+
+    def _within_limit(self, fields: Fields) -> Fields:
+        for name in fields:
+            if len(self._field_names) < MOST_FIELDS:
+                self._field_names.add(name)
+            elif name not in self._field_names:
+                warn_once(
+                    "reward fields",
+                    "warning: The rewards have over %d different fields, so further ones such as "
+                    "%.60r are dropped. Give a field the same name in every row.",
+                    MOST_FIELDS,
+                    name,
+                )
+        return {name: value for name, value in fields.items() if name in self._field_names}
 
     def _with_length_penalty(self, batch: Batch) -> Batch:
         """Add DAPO's penalty, which grows linearly over the last tokens before the length limit."""
@@ -217,15 +236,6 @@ def _turn_sum(trace: Trace | None) -> float:
 
 def _is_unsampled(trace: Trace | None) -> bool:
     return trace is not None and not trace.replies
-
-
-def _outage_text(subject: str, failures: int, episodes: int, first: Failure) -> str:
-    return (
-        f"{subject} failed on {failures} of {episodes} episodes, for a reason that retries did not "
-        "mend and that does not seem to be the model's. Fix it, or raise reward.max_failure_ratio. "
-        "If the model's replies are the cause, raise tandem.PolicyError for them. The first cause: "
-        f"{first.last_line}"
-    )
 
 
 def _with_token_rewards(batch: Batch, fields: list[Fields]) -> tuple[Batch, list[Fields]]:

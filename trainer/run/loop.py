@@ -14,7 +14,7 @@ from rollout.batch import Batch
 from single_controller.base.errors import WorkerError
 from tandem_internal.step import Step
 from trainer.algorithms.base import Algorithm, Schedule, Setup
-from trainer.cluster.profiler import Profiler
+from trainer.cluster.profiler import tracing
 from trainer.cluster.stop_signals import StoppedError
 from trainer.console.bars import bar
 from trainer.episodes.source import Source
@@ -43,7 +43,6 @@ class Trainer:
         self.length = setup.length
         self.models = algorithm.models
         self.recorder = Recorder(folder.trainer_config, folder, rows, config.rollout.n)
-        self.profiler = Profiler(config, self.models.worker_group, folder.traces)
         gap = explained_gap(config, algorithm.actor.info.is_fp32)
         self.health = HealthMonitor(config, gap, algorithm.needs_signal)
         self.callbacks = Callbacks(config.trainer.callbacks, rows)
@@ -111,7 +110,8 @@ class Trainer:
         schedule = Schedule(step, self.length.expected_steps(self.progress))
         # With separate engines a sampler also draws during the update, so the seeds must differ.
         seed_plugins(self.config.seed, step, "/prompts")
-        with self.profiler.tracing(step), meter.time("step"):
+        trace = tracing(self.setup.config, self.models.worker_group, self.setup.folder.traces, step)
+        with trace, meter.time("step"):
             meter["training/epoch"] = self.length.epoch(self.progress)
             episodes = self.source.next(meter)  # This is where the engines get the new weights.
             episodes = self.algorithm.prepare(episodes, self.setup, meter)

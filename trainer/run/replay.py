@@ -14,7 +14,7 @@ from trainer.algorithms.base import Schedule
 from trainer.algorithms.registry import algorithm_class, roles_of
 from trainer.checks.models import model_problems
 from trainer.checks.output import folder_finding
-from trainer.cluster.profiler import Profiler
+from trainer.cluster.profiler import tracing
 from trainer.cluster.start import start_workers
 from trainer.console.findings import report_findings
 from trainer.data.locations import find_files
@@ -62,11 +62,10 @@ def replay(config: Config, worker_class: type[ColocatedWorker]) -> None:
                 workers.models.load_checkpoint(checkpoint)
             algorithm = algorithm_class(config)(config, workers.models)
             algorithm.load_state_dict(first.algorithm_state)
-            profiler = Profiler(config, workers.group, folder.traces)
             for step, (_, saved) in enumerate(files, first.step):
                 meter = Meter()
                 schedule = Schedule(step, saved.total_steps)
-                with profiler.tracing(step), meter.time("step"):
+                with tracing(config, workers.group, folder.traces, step), meter.time("step"):
                     learn(algorithm, saved.episodes, schedule, config.trainer.seed, meter)
                 meter |= episode_metrics(saved.episodes, config.data.max_prompt_length)
                 meter |= speed_metrics(saved.episodes, meter, workers.group.world_size)

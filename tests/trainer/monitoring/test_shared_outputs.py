@@ -20,7 +20,7 @@ from tests.support.launches import (
     run_command,
 )
 from tests.support.runs import Prompts, scored
-from trainer.cluster.profiler import Profiler
+from trainer.cluster.profiler import tracing
 from trainer.monitoring.dumps import dump
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
@@ -92,7 +92,7 @@ def test_runs_that_name_one_folder_for_traces_keep_their_own(start, tmp_path):
     for name in "aba":
         with (
             start(name, name, traced) as (folder, _),
-            Profiler(config_with(traced), Tracer(name), folder.traces).tracing(1),
+            tracing(config_with(traced), Tracer(name), folder.traces, 1),
         ):
             pass
     written = {str(file.relative_to(tmp_path)): file.read_text() for file in tmp_path.rglob("*.gz")}
