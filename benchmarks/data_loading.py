@@ -23,7 +23,7 @@ from trainer.checks.inputs import load_inputs
 from trainer.curriculum.stack import build_curriculum
 from trainer.data.examples import verl_row
 from trainer.memory.workload import Workload
-from trainer.run.changes import RunInputs
+from trainer.run.changes import input_digests
 from trainer.storage.snapshot import Snapshot
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -79,7 +79,7 @@ def measure(file: Path, overrides: list[str]) -> tuple[float, float, float]:
     inputs = load_inputs(config)
     assert inputs.splits, [*inputs.model_failures, *inputs.data_failures]
     training, validation = inputs.splits
-    RunInputs.of(config, training, validation)
+    input_digests(config, training, validation)
     curriculum = build_curriculum(config, training, Snapshot())
     Workload(training.mean_length)
     draws = curriculum.draw(config.data.train_batch_size, step=1)

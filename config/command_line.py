@@ -3,7 +3,7 @@
 import argparse
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,21 +28,19 @@ ROOT_CONFIG = "ppo_trainer"
 class Parser(argparse.ArgumentParser):
     """An argument parser for Hydra's flags and overrides, to which a command may add flags."""
 
-    def __init__(self, prog: str, description: str, entry: str | None = "ppo") -> None:
+    def __init__(
+        self,
+        prog: str,
+        description: str,
+        entry: str | None = "ppo",
+        list_settings: Callable[[], str] = lambda: "",
+    ) -> None:
         """`entry` is the trainer, "ppo" or "sft". If it is None, the user chooses with --entry."""
         super().__init__(
-            prog,
-            description=description,
-            add_help=False,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
+            prog, description=description, formatter_class=argparse.RawDescriptionHelpFormatter
         )
+        self._list_settings = list_settings
         self.add_argument("overrides", nargs="*", metavar="key=value")
-        self.add_argument(
-            "-h",
-            "--help",
-            action="store_true",
-            help="show this help; a trainer also lists its settings",
-        )
         self.add_argument(
             "-cp",
             "--config-path",
@@ -63,6 +61,9 @@ class Parser(argparse.ArgumentParser):
             self.add_argument(
                 "--entry", choices=["ppo", "sft"], default="ppo", help="the trainer to configure"
             )
+
+    def format_help(self) -> str:
+        return f"{super().format_help()}\n{self._list_settings()}".rstrip() + "\n"
 
     def error(self, message: str) -> Any:
         raise UserError(f"{message}. See `{self.prog} --help`.")

@@ -51,9 +51,7 @@ def main(arguments: list[str]) -> None:
         "--gpu-memory", type=float, metavar="GIB", help="estimate the memory on GPUs of this size"
     )
     options = parser.parse_intermixed_args(arguments)
-    if options.help:
-        print(parser.format_help())
-    elif is_easyr1(options.overrides):
+    if is_easyr1(options.overrides):
         options.overrides, notes = translate_easyr1(options.overrides)
         command = " \\\n  ".join(
             ["python -m trainer.main_ppo", *map(shlex.quote, options.overrides)]
@@ -178,8 +176,10 @@ def data_report(config: Config) -> Iterator[str]:
         )
         yield f"{prompts.split}: {prompts.NOUN} tokens, of {len(lengths):,} rows: {listed}."
         text, tokens = prompts.first_as_text()
-        first = f"the first {prompts.NOUN}, {prompts[0].location}"
-        yield f"{prompts.split}: {first}, as the model will see it ({tokens} tokens):"
+        yield (
+            f"{prompts.split}: the first {prompts.NOUN}, {prompts[0].location}, as the model will "
+            f"see it ({tokens} tokens):"
+        )
         yield from (f"  | {line}" for line in text.split("\n"))
     raise_problems(scorer_problems(config.reward, *splits))
 

@@ -35,9 +35,6 @@ def main(arguments: list[str]) -> None:
         help="the acc, or else score, that counts as right",
     )
     options = parser.parse_intermixed_args(arguments)
-    if options.help:
-        print(parser.format_help())
-        return
     options.overrides += ["trainer.val_only=true", "trainer.replay_episodes=[]"]
     jobs = load_jobs(options, _problems)
     report_findings(use_writable_caches())

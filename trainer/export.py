@@ -44,7 +44,6 @@ WITHOUT_SOURCE = (
     "names, and lacks any layers that training does not hold, such as those for multi-token "
     "prediction."
 )
-Block = Iterable[tuple[str, torch.Tensor]]
 
 
 def main(arguments: list[str]) -> None:
@@ -98,9 +97,9 @@ def main(arguments: list[str]) -> None:
             )
     except (OSError, ValueError, UserError, dcp.CheckpointException) as error:
         cause = str(error) if isinstance(error, UserError) else cause_of(error)
-        advice = _code_left_out(checkpoint, options)
         raise UserError(
-            f"{checkpoint.folder} cannot be exported to {out}: {cause}", *advice
+            f"{checkpoint.folder} cannot be exported to {out}: {cause}",
+            *_code_left_out(checkpoint, options),
         ) from None
     what = "adapter, without its base model," if options.adapter else "model"
     print(f"The {what} of step {checkpoint.record.progress.step} is in {out}")
@@ -198,7 +197,7 @@ def _find_checkpoint(path: Path) -> Checkpoint:
 
 def _checkpoint_blocks(
     meta_model: Any, reader: ShardReader, stored: Container[str]
-) -> Iterator[Block]:
+) -> Iterator[Iterable[tuple[str, torch.Tensor]]]:
     """Yield the checkpoint's tensors one block at a time.
 
     It may lack the towers of a multimodal model.

@@ -67,9 +67,7 @@ class Nodes:
 
 def main(arguments: list[str]) -> None:
     parser = Parser("python -m trainer.slurm", __doc__, entry=None)
-    if (options := parser.parse_intermixed_args(arguments)).help:
-        print(parser.format_help())
-        return
+    options = parser.parse_intermixed_args(arguments)
     if "SLURM_JOB_NUM_NODES" not in os.environ:
         raise UserError(
             "This is not a Slurm job. Submit examples/slurm/train.sbatch, or run trainer.main_ppo."

@@ -91,7 +91,8 @@ def test_cfg_job_prints_a_config_that_loads_again_and_help_lists_the_keys(tmp_pa
         job_of("--config-path", tmp_path, "--config-name", "saved").data
         == job_of(*REQUIRED, "data.max_prompt_length=7", "data.max_response_length=7").data
     )
-    main_ppo.main(["--help"])
+    with pytest.raises(SystemExit, match="0"):
+        main_ppo.main(["--help"])
     assert f"{ACTOR}.optim.lr=1e-06" in capsys.readouterr().out
 
 

@@ -70,9 +70,8 @@ class Distillation(PolicyGradient):
                 f"prompt. Begin with conversation.generate(), or set {DISTILLATION}.teacher_path."
             )
         with meter.time("reprompt"):
-            context = self.actor.info.context
             episodes = add_teacher_prompts(
-                episodes, setup.training_rows, self._config, context, meter
+                episodes, setup.training_rows, self._config, self.actor.info.context, meter
             )
         cut = meter["self_distillation/reprompt_truncated_fraction"]
         self._symptoms.track(

@@ -108,8 +108,10 @@ class Order(Curriculum):
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        by_data_set = self._mixture.draws(self._drawn) if self._mixture else []
-        return {"prompts_drawn": self._drawn, "mixture_draws": by_data_set}
+        return {
+            "prompts_drawn": self._drawn,
+            "mixture_draws": self._mixture.draws(self._drawn) if self._mixture else [],
+        }
 
     def row(self, group_id: int) -> int:
         """Return the row that a group id stands for."""

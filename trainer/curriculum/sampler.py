@@ -87,8 +87,10 @@ class UserSampler(Curriculum):
 
     def state_dict(self) -> dict[str, Any]:
         """Add the sampler's own `state_dict()`, or else its attributes."""
-        need = "needs `state_dict` and `load_state_dict` with plain data, as it cannot be saved"
-        with _blaming_the_sampler(need, UserError):
+        with _blaming_the_sampler(
+            "needs `state_dict` and `load_state_dict` with plain data, as it cannot be saved",
+            UserError,
+        ):
             state = getattr(self._sampler, "state_dict", self._attributes)()
             pickled = pickle.dumps((state, self._origin, self._yielded))
             load_state(pickled, type(self._sampler))  # A resume must not be the first to refuse it.

@@ -5,7 +5,6 @@ import json
 import os
 import re
 from collections.abc import Container
-from dataclasses import dataclass
 from pathlib import Path
 
 from config.errors import UserError
@@ -44,40 +43,26 @@ OPERATIONAL = [
 PATHS_WITH_DIGEST = ["data.{train,val}_files", *CODE_KEYS]
 
 
-@dataclass(frozen=True)
-class RunInputs:
-    """What a checkpoint records of the data, the user's code and the environment."""
-
-    digests: dict[str, str]
-    held_out: str
-
-    @staticmethod
-    def of(config: Config, training: PromptSet, validation: PromptSet) -> "RunInputs":
-        digests = {"the validation data": _data_digest(validation)}
-        if not config.trainer.val_only:
-            digests["the training data"] = _data_digest(training)
-        for key in (*CODE_KEYS, "trainer.plugins"):
-            names = (
-                config.value(key)
-                if isinstance(config.value(key), list)
-                else [config.value(key) or ""]
-            )
-            names = (
-                [name.rpartition(":")[0] for name in names] if key == "reward.functions" else names
-            )
-            if files := [file for name in names if (file := Path(name).expanduser()).is_file()]:
-                digests[f"the file of {key}"] = _digest(b"".join(map(_code_in, files)))
-        if scripts := _scripts_in(config.rollout.agent.command or ""):
-            digests[f"the script of {ROLLOUT}.agent.command"] = _digest(
-                b"".join(file.read_bytes() for file in scripts)
-            )
-        # The key's value is not compared, since its paths may move.
-        if functions := config.reward.functions:
-            digests["the names in reward.functions"] = ", ".join(
-                entry.rpartition(":")[2] for entry in functions
-            )
-        digests |= _hidden_digests(config)
-        return RunInputs(digests, held_out_rows(validation) if config.data.val_fraction else "")
+def input_digests(config: Config, training: PromptSet, validation: PromptSet) -> dict[str, str]:
+    """Return what a checkpoint records of the data, the user's code and the hidden values."""
+    digests = {"the validation data": _data_digest(validation)}
+    if not config.trainer.val_only:
+        digests["the training data"] = _data_digest(training)
+    for key in (*CODE_KEYS, "trainer.plugins"):
+        names = config.value(key) if isinstance(config.value(key), list) else [config.value(key)]
+        names = [name.rpartition(":")[0] for name in names] if key == "reward.functions" else names
+        if files := [file for name in names if (file := Path(name or "").expanduser()).is_file()]:
+            digests[f"the file of {key}"] = _digest(b"".join(map(_code_in, files)))
+    if scripts := _scripts_in(config.rollout.agent.command or ""):
+        digests[f"the script of {ROLLOUT}.agent.command"] = _digest(
+            b"".join(file.read_bytes() for file in scripts)
+        )
+    # The key's value is not compared, since its paths may move.
+    if functions := config.reward.functions:
+        digests["the names in reward.functions"] = ", ".join(
+            entry.rpartition(":")[2] for entry in functions
+        )
+    return digests | _hidden_digests(config)
 
 
 def _hidden_digests(config: Config, also: Container[str] = ()) -> dict[str, str]:
@@ -141,7 +126,7 @@ def with_earlier_split(
     return split_as_before(training, held_out) if held_out else (training, validation)
 
 
-def changes_since(checkpoint: Checkpoint, config: Config, inputs: RunInputs) -> dict[str, str]:
+def changes_since(checkpoint: Checkpoint, config: Config, inputs: dict[str, str]) -> dict[str, str]:
     """Return "before -> now" for each setting and input that differs."""
     record = checkpoint.record
     before = stored_settings(record.config, config.environment)
@@ -151,7 +136,7 @@ def changes_since(checkpoint: Checkpoint, config: Config, inputs: RunInputs) -> 
         for key in sorted(before.keys() | now.keys())
         if before.get(key) != now.get(key)
     }
-    digests = inputs.digests | _hidden_digests(config, also=record.inputs)
+    digests = inputs | _hidden_digests(config, also=record.inputs)
     for name in sorted(digests.keys() & record.inputs.keys()):
         if digests[name] == record.inputs[name]:
             changes.pop(name, None)  # The same value is only written in another way.
@@ -164,8 +149,7 @@ def changes_since(checkpoint: Checkpoint, config: Config, inputs: RunInputs) -> 
 
 def announce_resume(checkpoint: Checkpoint, config: Config, changes: dict[str, str]) -> None:
     """Log where the run resumes, what has changed, and any optimizer that was not saved."""
-    record = checkpoint.record
-    log.info("Resuming after step %d, from %s", record.progress.step, checkpoint.folder)
+    log.info("Resuming after step %d, from %s", checkpoint.record.progress.step, checkpoint.folder)
     _log(changes)
     if change := changes.get("the training data"):
         log.warning(
@@ -174,7 +158,7 @@ def announce_resume(checkpoint: Checkpoint, config: Config, changes: dict[str, s
             "and skip others.",
             change,
         )
-    for role, parts in record.contents.items():
+    for role, parts in checkpoint.record.contents.items():
         if "optimizer" not in parts and not config.trainer.val_only:
             log.warning("warning: The %s's optimizer was not saved, and starts fresh.", role)
 

@@ -28,7 +28,12 @@ def train(
     adjusted: Callable[[Config], Config] = lambda config: config,
 ) -> list[Config]:
     """Run the command `entry`, "ppo" or "sft", and return the configs of its jobs."""
-    parser = Parser(f"python -m trainer.main_{entry}", description, entry)
+    parser = Parser(
+        f"python -m trainer.main_{entry}",
+        description,
+        entry,
+        list_settings=lambda: help_text(sft_settings() if entry == "sft" else SETTINGS),
+    )
     parser.add_argument(
         "-c", "--cfg", choices=["job", "all"], help="print the settings as YAML, and do not train"
     )
@@ -36,13 +41,6 @@ def train(
         "--resolve", action="store_true", help="accepted with --cfg, which always resolves"
     )
     options = parser.parse_intermixed_args(arguments)
-    if options.help:
-        print(
-            parser.format_help(),
-            help_text(sft_settings() if entry == "sft" else SETTINGS),
-            sep="\n",
-        )
-        return []
     if options.cfg:
         trees = map(without_secrets, load_jobs(options, lambda _: ()))
         print(
@@ -61,10 +59,12 @@ def train(
     for note in dict.fromkeys(note for config in jobs for note in setting_notes(config)):
         log.warning("note: %s", note)
     if accepted := jobs[0].accepted:
-        doctor = "python -m trainer.doctor --only config" + (
-            " --entry sft" if entry == "sft" else ""
+        log.info(
+            "note: %d key(s) cannot matter here; `python -m trainer.doctor --only config%s` says "
+            "why.",
+            len(accepted),
+            " --entry sft" if entry == "sft" else "",
         )
-        log.info("note: %d key(s) cannot matter here; `%s` says why.", len(accepted), doctor)
     report_findings(use_writable_caches())
     install_breakpoint_hook()
     # The import comes only now, so that a mistake in the overrides is reported before torch has

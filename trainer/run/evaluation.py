@@ -80,8 +80,13 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
     n = config.rollout.val_kwargs.n
     sources = {source: _results(rows, n) for source, rows in outcomes.items()}
     print(printable("\n".join(line for pair in sources.items() for line in _lines(*pair))))
-    record = {"format": FORMAT, "model": str(model), "right_from": right_from, "sources": sources}
-    record["config"] = without_secrets(config)
+    record = {
+        "format": FORMAT,
+        "model": str(model),
+        "right_from": right_from,
+        "sources": sources,
+        "config": without_secrets(config),
+    }
     write_atomically(out / RESULTS, json.dumps(record, indent=2))
     log.info("%s and %s are in %s", RESULTS, SAMPLES, out)
 
@@ -139,8 +144,10 @@ def _results(outcomes: list[Outcome], n: int) -> dict[str, Any]:
 
 
 def _lines(source: str, results: dict[str, Any]) -> Iterator[str]:
-    sizes = f"{results['prompts']:,} prompts x {results['samples_per_prompt']} sample(s)"
-    yield f"{one_line(source)}: {sizes}, with 95% intervals"
+    yield (
+        f"{one_line(source)}: {results['prompts']:,} prompts x {results['samples_per_prompt']} "
+        "sample(s), with 95% intervals"
+    )
     for name, interval in results["metrics"].items():
         yield "  {:10}{value:7.1%}   {low:.1%} to {high:.1%}".format(name, **interval)
     if cut := results["cut_samples"]:

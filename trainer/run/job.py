@@ -18,6 +18,7 @@ from trainer.cluster.stop_signals import StopSignals
 from trainer.curriculum.order import RunLength
 from trainer.curriculum.stack import build_curriculum
 from trainer.data.prompts import PromptSet
+from trainer.data.splits import held_out_rows
 from trainer.episodes.backlog import read_snapshot
 from trainer.episodes.environment import start_environment
 from trainer.memory.out_of_memory import OutOfMemoryError
@@ -26,9 +27,9 @@ from trainer.monitoring.history import History, summary
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.warning_log import WarningLog
 from trainer.run.changes import (
-    RunInputs,
     announce_resume,
     changes_since,
+    input_digests,
     require_same_run,
     with_earlier_split,
 )
@@ -73,11 +74,10 @@ class Job:
             self.config, self.folder.checkpoints, list(self.fingerprints), self._is_finished
         )
         if self.start:
-            splits = with_earlier_split(
+            self.training_rows, self.validation_rows = with_earlier_split(
                 self.start, self.config, self.training_rows, self.validation_rows
             )
-            self.training_rows, self.validation_rows = splits
-        self.inputs = RunInputs.of(self.config, self.training_rows, self.validation_rows)
+        self.inputs = input_digests(self.config, self.training_rows, self.validation_rows)
         self.is_continued = bool(self.start and self.start.folder.parent.samefile(self.folder.path))
         earlier_id = self.start.record.run_id if self.start and self.is_continued else None
         self.run_id = earlier_id or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
@@ -88,9 +88,11 @@ class Job:
             changes = changes_since(self.start, self.config, self.inputs)
             if self._is_finished(self.start):
                 require_same_run(self.start, changes)
-                step = self.finished_step
-                model = self.folder.model_at(step)
-                log.info("This run has finished, at step %d. Its model is in %s", step, model)
+                log.info(
+                    "This run has finished, at step %d. Its model is in %s",
+                    self.finished_step,
+                    self.folder.model_at(self.finished_step),
+                )
                 return
             raise_problems(resume_problems(self.start, self.config, self.roles, self.fingerprints))
             announce_resume(self.start, self.config, changes)
@@ -154,8 +156,8 @@ class Job:
                 self.fingerprints,
                 {},
                 without_secrets(config),
-                self.inputs.digests,
-                self.inputs.held_out,
+                self.inputs,
+                held_out_rows(self.validation_rows) if config.data.val_fraction else "",
             )
             checkpointer = Checkpointer(config.trainer, algorithm.models, self.folder, record)
             trainer = Trainer(

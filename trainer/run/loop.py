@@ -40,7 +40,6 @@ class Trainer:
         self.source = source
         self.checkpointer = checkpointer
         self.config = config.trainer
-        self.length = setup.length
         self.models = algorithm.models
         self.recorder = Recorder(folder.trainer_config, folder, rows, config.rollout.n)
         gap = explained_gap(config, algorithm.actor.info.is_fp32)
@@ -93,7 +92,7 @@ class Trainer:
         is_logged = self.setup.folder.has_logged(self.progress.step)
         if not is_logged and (meter := self._with_validation(Meter(self.progress.metrics))):
             self.setup.loggers.log(self.progress.step, meter)
-        with bar("training", self.length.fraction_done(self.progress)) as show:
+        with bar("training", self.setup.length.fraction_done(self.progress)) as show:
             while not self._is_finished:
                 meter = Meter()
                 episodes = self._step(meter)
@@ -101,18 +100,18 @@ class Trainer:
                     log.info("A callback has ended the run after step %d.", self.progress.step)
                     return
                 self.health.require_learning(self._is_finished)
-                show(self.length.fraction_done(self.progress))
+                show(self.setup.length.fraction_done(self.progress))
 
     def _step(self, meter: Meter) -> Batch:
         """Get a batch, learn from it and measure. Return its episodes."""
         self.models.stop.check()
         step = self.progress.step + 1
-        schedule = Schedule(step, self.length.expected_steps(self.progress))
+        schedule = Schedule(step, self.setup.length.expected_steps(self.progress))
         # With separate engines a sampler also draws during the update, so the seeds must differ.
         seed_plugins(self.config.seed, step, "/prompts")
         trace = tracing(self.setup.config, self.models.worker_group, self.setup.folder.traces, step)
         with trace, meter.time("step"):
-            meter["training/epoch"] = self.length.epoch(self.progress)
+            meter["training/epoch"] = self.setup.length.epoch(self.progress)
             episodes = self.source.next(meter)  # This is where the engines get the new weights.
             episodes = self.algorithm.prepare(episodes, self.setup, meter)
             state = _state_of(self.algorithm)
@@ -174,7 +173,7 @@ class Trainer:
 
     @property
     def _is_finished(self) -> bool:
-        return self.length.ends_at(self.progress)
+        return self.setup.length.ends_at(self.progress)
 
     @property
     def _validation_is_due(self) -> bool:

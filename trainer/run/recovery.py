@@ -27,16 +27,14 @@ class Recovery:
         if not error.changes:
             raise error
         self._count(error, saved_step)
-        restart = "With no checkpoint yet, starting over"
-        if saved_step:
-            restart = f"Going on from the checkpoint of step {saved_step}"
-        text = (
-            f"Rank {error.rank} ran out of memory in {error.phase}. {restart}, with settings that "
-            "need less"
-        )
         log.warning(
-            "warning: %s and give the same gradient. To start that way, set %s",
-            text,
+            "warning: Rank %s ran out of memory in %s. %s, with settings that need less and give "
+            "the same gradient. To start that way, set %s",
+            error.rank,
+            error.phase,
+            f"Going on from the checkpoint of step {saved_step}"
+            if saved_step
+            else "With no checkpoint yet, starting over",
             as_overrides(error.changes),
         )
         return error.config.with_values(error.changes)
@@ -54,11 +52,11 @@ class Recovery:
 
     def _count(self, error: WorkerError, saved_step: int) -> None:
         if self._resumed_steps.count(saved_step) >= self._limit:
-            reason = (
+            raise _ending(
+                error,
                 f"The {self._limit} restart(s) of trainer.max_restarts since the last checkpoint "
-                "are used up"
-            )
-            raise _ending(error, reason) from None
+                "are used up",
+            ) from None
         self._resumed_steps.append(saved_step)
 
 

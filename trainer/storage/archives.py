@@ -2,12 +2,14 @@
 
 import functools
 import zipfile
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from config.errors import first_line
 from config.log import log
 from rollout.batch import SAMPLE_BITS, Array, Batch, RoutedExperts, objects
 from rollout.kept_sets import KeptSets
@@ -29,9 +31,22 @@ def write_optional(file: Path, arrays: dict[str, Any]) -> None:
             file.unlink()
 
 
-def row_arrays(batch: Batch) -> dict[str, Array]:
-    """Return the rows' choices of experts and their kept sets, by their names in an archive."""
-    arrays = {}
+@contextmanager
+def warning_if_damaged(file: Path, consequence: str) -> Iterator[None]:
+    """Leave the block with a warning if it cannot read such an archive."""
+    try:
+        yield
+    except READ_ERRORS as error:
+        log.warning(f"warning: {file} cannot be read ({first_line(error)}), so {consequence}.")
+
+
+def row_arrays(batch: Batch, columns: Iterable[str] = ()) -> dict[str, Array]:
+    """Return the numeric ones of these columns, the choices of experts and the kept sets."""
+    arrays = {
+        name: column
+        for name in columns
+        if (column := getattr(batch, name)) is not None and column.dtype != object
+    }
     for index, row_id in enumerate(batch.ids.tolist()):
         if batch.routed_experts is not None and (experts := batch.routed_experts[index]):
             arrays[f"routed_experts/{row_id}"] = experts.response
@@ -44,7 +59,7 @@ def row_arrays(batch: Batch) -> dict[str, Array]:
 
 
 def with_row_arrays(batch: Batch, archive: Any) -> Batch:
-    """Return the batch with what `row_arrays` has stored for its rows."""
+    """Return the batch with the choices of experts and the kept sets that `row_arrays` stored."""
     names = set(archive)
     # The rows of a group share their prompt's array, so it is read once.
     read = functools.cache(lambda name: archive[name] if name in names else None)

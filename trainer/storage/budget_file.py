@@ -5,10 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from config.errors import first_line
-from config.log import log
 from rollout.batch import Array
-from trainer.storage.archives import READ_ERRORS, write_optional
+from trainer.storage.archives import warning_if_damaged, write_optional
 
 BUDGET = "rollout_budget.npz"
 
@@ -27,17 +25,10 @@ def write_budget(state: BudgetState | None, folder: Path) -> None:
 
 def read_budget(folder: Path) -> BudgetState | None:
     """Return the state that a checkpoint's folder holds, if its run had a budget."""
-    if not (file := folder / BUDGET).exists():
-        return None
-    try:
-        with np.load(file) as archive:
+    if (file := folder / BUDGET).exists():
+        with warning_if_damaged(file, "the rollout budget starts afresh"), np.load(file) as archive:
             return BudgetState(archive["rows"], archive["sums"])
-    except READ_ERRORS as error:
-        log.warning(
-            f"warning: {file} cannot be read ({first_line(error)}), so the rollout budget starts "
-            "afresh."
-        )
-        return None
+    return None
 
 
 def never_solved(rows: Array, fewest_responses: int) -> Array:

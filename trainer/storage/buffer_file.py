@@ -9,12 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from config.errors import first_line
-from config.log import log
 from config.secrets import KnownSecrets
 from rollout.batch import Batch, Prompt, objects
 from rollout.chat.trace import Trace
-from trainer.storage.archives import READ_ERRORS, row_arrays, with_row_arrays, write_optional
+from trainer.storage.archives import row_arrays, warning_if_damaged, with_row_arrays, write_optional
 from trainer.storage.checkpoint import Checkpoint
 
 BUFFER = "buffer.npz"
@@ -42,16 +40,13 @@ def read_buffer(checkpoint: Checkpoint) -> Batch | None:
     """Return the episodes that a checkpoint holds, with empty prompts."""
     file = checkpoint.folder / BUFFER
     inline = checkpoint.record.progress.backlog.responses
-    if not (inline or file.exists()):
-        return None
-    try:
-        with np.load(io.BytesIO(base64.b64decode(inline)) if inline else file) as archive:
+    if inline or file.exists():
+        with (
+            warning_if_damaged(file, "its episodes start again"),
+            np.load(io.BytesIO(base64.b64decode(inline)) if inline else file) as archive,
+        ):
             return _batch(archive)
-    except READ_ERRORS as error:
-        log.warning(
-            f"warning: {file} cannot be read ({first_line(error)}), so its episodes start again."
-        )
-        return None
+    return None
 
 
 def _arrays(batch: Batch) -> dict[str, Any]:
@@ -65,9 +60,7 @@ def _arrays(batch: Batch) -> dict[str, Any]:
         ]
         batch = batch.take([row for row, text in enumerate(stored) if text])
         arrays["traces"] = np.array(f"[{','.join(filter(None, stored))}]".encode())
-    columns = {name: getattr(batch, name) for name in COLUMNS}
-    arrays |= {name: column for name, column in columns.items() if column is not None}
-    return arrays | row_arrays(batch)
+    return arrays | row_arrays(batch, COLUMNS)
 
 
 def _batch(archive: Any) -> Batch:

@@ -91,7 +91,13 @@ class Checkpoint:
     @staticmethod
     def open(folder: Path, roles: list[str]) -> "Checkpoint":
         """Read a checkpoint's record, and raise unless all files of these roles are complete."""
-        reject_verl_checkpoint(folder)
+        if any(folder.glob("*/model_world_size_*_rank_*.pt")):
+            raise UserError(
+                f"{folder} is a verl checkpoint, which Tandem cannot resume from. Merge it with "
+                f"`python -m verl.model_merger merge --backend fsdp --local_dir {folder}/actor "
+                "--target_dir MODEL`, and start from actor_rollout_ref.model.path=MODEL in a new "
+                "trainer.default_local_dir. The optimizer then starts fresh."
+            )
         try:
             stored = read_record("checkpoint", folder / RECORD)
             progress = stored["progress"]
@@ -123,17 +129,6 @@ def _require_paths_inside(record: CheckpointRecord) -> None:
     for name in (record.run_id, *record.files, *record.contents):
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise ValueError(f"{name} is outside its folder")
-
-
-def reject_verl_checkpoint(folder: Path) -> None:
-    """Raise an error that explains how to convert the folder, if verl wrote it."""
-    if any(folder.glob("*/model_world_size_*_rank_*.pt")):
-        raise UserError(
-            f"{folder} is a verl checkpoint, which Tandem cannot resume from. Merge it with "
-            f"`python -m verl.model_merger merge --backend fsdp --local_dir {folder}/actor "
-            "--target_dir MODEL`, and start from actor_rollout_ref.model.path=MODEL in a new "
-            "trainer.default_local_dir. The optimizer then starts fresh."
-        )
 
 
 def commit(

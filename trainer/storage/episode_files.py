@@ -30,12 +30,7 @@ class SavedStep:
 
     def write(self, file: Path) -> None:
         batch = self.episodes
-        columns = {name: getattr(batch, name) for name in COLUMNS}
-        arrays: dict[str, Any] = row_arrays(batch) | {
-            name: column
-            for name, column in columns.items()
-            if column is not None and column.dtype != object
-        }
+        arrays: dict[str, Any] = row_arrays(batch, COLUMNS)
         if batch.teacher_prompts is not None:
             for row, tokens in enumerate(batch.teacher_prompts):
                 arrays[f"teacher_prompts/{row}"] = tokens

@@ -44,10 +44,9 @@ def starting_checkpoint(
     config: Config, folder: Path, roles: list[str], is_finished: IsFinished = lambda _: False
 ) -> Checkpoint | None:
     """Return the checkpoint that `trainer.resume_mode` selects, or None for a fresh start."""
-    trainer = config.trainer
-    if trainer.resume_mode == "disable":
+    if config.trainer.resume_mode == "disable":
         return None
-    if trainer.resume_mode == "auto":
+    if config.trainer.resume_mode == "auto":
         if by_step(folder / ACTOR_ROLE):
             raise UserError(
                 f"{folder}/actor holds models of an early verl or TinyZero, which saved no "

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,17 +48,17 @@ def actor_loss(
         )
 
     old_log_probs, weights = _old_policy(log_probs, batch, rows, correction)
-    advantages = _like(log_probs, batch.advantages)
-    selected = None if batch.selected is None else to_device(batch.selected, log_probs.device)
-    declared: dict[str, Any] = {
-        "entropy": outputs["entropy"] if policy_loss.needs_entropy else None,
-        "ref_log_probs": _like(log_probs, batch.ref_log_probs)
-        if policy_loss.needs_ref_log_probs
-        else None,
-        "columns": {name: _like(log_probs, batch.per_token(name)) for name in policy_loss.columns},
-    }
+    needs_reference = policy_loss.needs_ref_log_probs
     inputs = PolicyInputs(
-        log_probs, old_log_probs, advantages, rows, outputs.get("divergence"), selected, **declared
+        log_probs,
+        old_log_probs,
+        advantages=_like(log_probs, batch.advantages),
+        rows=rows,
+        divergence=outputs.get("divergence"),
+        selected=None if batch.selected is None else to_device(batch.selected, log_probs.device),
+        entropy=outputs["entropy"] if policy_loss.needs_entropy else None,
+        ref_log_probs=_like(log_probs, batch.ref_log_probs) if needs_reference else None,
+        columns={name: _like(log_probs, batch.per_token(name)) for name in policy_loss.columns},
     )
     per_token, metrics = policy_loss.function(inputs, config)
     if weights is not None:

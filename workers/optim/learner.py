@@ -92,17 +92,16 @@ class Learner:
         taught = self.teacher.forward(rows) if self.teacher else None
         outputs = self.model.forward(rows, taught, records=CHOICES in order.columns)
         if len(rows):
-            report = self.report
             if routing := self.model.module.routing:
-                report.routing += routing.counts()
+                self.report.routing += routing.counts()
             loss = order.loss(outputs, rows, order.totals)
             # FSDP averages over ranks, but the ranks' parts of the loss add up.
             (loss.value * dist.get_world_size()).backward()
             for name, value in loss.terms.items():
-                report.loss_terms[name] += value.detach()
+                self.report.loss_terms[name] += value.detach()
             for name, value in loss.token_sums.items():
-                report.token_sums[name] += value
-            report.tokens += int(rows.mask.sum())
+                self.report.token_sums[name] += value
+            self.report.tokens += int(rows.mask.sum())
         else:  # Filler has no gradient, but this rank must take part in the reduction.
             next(iter(outputs.values())).sum().backward()
         return {name: output.detach() for name, output in outputs.items()}

@@ -52,8 +52,11 @@ class Optimizer:
         self._max_norm = max_norm
         self._host_buffers = HostBuffers()
         self._uses_kahan = self._parameters[0].dtype == torch.bfloat16
-        betas = (config.betas[0], config.betas[1])
-        options: dict[str, Any] = {"betas": betas, "weight_decay": config.weight_decay, "eps": 1e-8}
+        options: dict[str, Any] = {
+            "betas": tuple(config.betas),
+            "weight_decay": config.weight_decay,
+            "eps": 1e-8,
+        }
         self.adamw: torch.optim.Optimizer
         if self._uses_kahan:
             # Its Kahan summation carries an update's rounding error over to the next.
@@ -86,14 +89,13 @@ class Optimizer:
 
     def clip(self) -> Tensor:
         """Clip the gradient in place, and return its norm before clipping."""
-        for parameter in self._parameters:
-            # Momentum and decay must act as they would on a computed zero.
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
         # Under expert parallelism the experts lie on a mesh of their own, and no operation may mix
         # two meshes.
         by_mesh: dict[Any, list[Any]] = {}
         for parameter in self._parameters:
+            # Momentum and decay must act as they would on a computed zero.
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
             by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
         norms = [
             nn.utils.get_total_norm([parameter.grad for parameter in group])

@@ -35,7 +35,8 @@ def test_each_sft_trainer_keeps_its_defaults():
 
 
 def test_sft_help_lists_keys_that_work(capsys):
-    main_sft.main(["--help"])
+    with pytest.raises(SystemExit, match="0"):
+        main_sft.main(["--help"])
     lines = [
         line.strip() for line in capsys.readouterr().out.partition("settings:")[2].splitlines()
     ]
