@@ -16,7 +16,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from config.errors import UserError, first_line, suggestion
+from config.errors import UserError, first_line, raise_problems, suggestion
 from config.key_patterns import is_under
 from config.secrets import HIDDEN, is_secret_name, without_assigned_secrets
 from config.show import flattened
@@ -135,8 +135,7 @@ def _parse(overrides: Sequence[str]) -> list[Override]:
                 f"Hydra cannot read {text!r}{cause}. Write key=value, and put a value with "
                 "brackets, commas or = in two pairs of quotes: key=\"'value'\"."
             )
-    if problems:
-        raise UserError(*problems)
+    raise_problems(problems)
     return parsed
 
 

@@ -28,8 +28,6 @@ from config.key_patterns import is_under, matches
 from config.schema import ACTOR, MODE, MODEL, ROLLOUT, SETTINGS, Config
 from config.show import without_secrets
 
-Check = Callable[[Config], Iterable[str]]
-DATASET_OPTIONS = "data.custom_cls.options"
 VARIABLE = re.compile(r"oc\.env\s*:[\s'\"\\]*(?:(\w+)|\$\{([\w.]+)\})")
 _TRANSLATED = [*TRANSLATED_KEYS, *ASYNC_KEYS]
 _MAPPINGS = [key for key, declared in SETTINGS.items() if declared.is_mapping]
@@ -44,7 +42,9 @@ def load_config(
     return config
 
 
-def load_jobs(options: argparse.Namespace, check: Check) -> list[Config]:
+def load_jobs(
+    options: argparse.Namespace, check: Callable[[Config], Iterable[str]]
+) -> list[Config]:
     """Return a command line's config, or one per job of a multirun.
 
     All problems of all jobs are raised together.
@@ -191,7 +191,7 @@ def _canonical_key(spelling: str, written: dict[str, Any]) -> str:
     )
     has_own_class = written.get("data.custom_cls.path")
     if is_unknown_data_key and has_own_class and not _nearest_key(key, cutoff=0.9):
-        return DATASET_OPTIONS + key.removeprefix("data")
+        return "data.custom_cls.options" + key.removeprefix("data")
     return key
 
 

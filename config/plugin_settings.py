@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from config.errors import UserError, raise_problems, suggestion
+from config.errors import raise_problems, suggestion
 from config.key_patterns import is_under
 from config.show import flattened
 
@@ -88,18 +88,7 @@ def activate(written: dict[str, Any], files: list[Path]) -> dict[str, Any]:
     """
     groups = {name: group for name, group in GROUPS.items() if group.file in files}
     raise_problems(_unknown_keys(written, groups))
-    problems: list[str] = []
-    for name, group in groups.items():
-        group.values = {}
-        for setting, rules in group.rules.items():
-            key = f"plugins.{name}.{setting}"
-            try:
-                group.values[setting] = _value(
-                    key, group.kinds[setting], rules, written.get(name, {})
-                )
-            except UserError as error:
-                problems += error.problems
-    raise_problems(problems)
+    raise_problems(_set_values(written, groups))
     return {name: dict(group.values) for name, group in groups.items()}
 
 
@@ -113,14 +102,22 @@ def _unknown_keys(written: dict[str, Any], groups: dict[str, _Group]) -> Iterato
             yield f"Unknown key {key}.{hint}"
 
 
-def _value(key: str, kind: Any, rules: dict[str, Any], written: dict[str, Any]) -> Any:
-    # As for Tandem's own settings, pydantic is imported late.
-    from config.schema.validation import convert
+def _set_values(written: dict[str, Any], groups: dict[str, _Group]) -> Iterator[str]:
+    """Convert the written values and the defaults into the groups, and yield any problems."""
+    for name, group in groups.items():
+        # As for Tandem's own settings, pydantic is imported late.
+        from config.schema.validation import convert
 
-    value = written.get(key.rpartition(".")[2], rules["default"])
-    if value is dataclasses.MISSING:
-        raise UserError(f"{key} has no default. Set it.")
-    try:
-        return convert(value, kind, rules.get("at_least"), rules.get("above"), rules.get("at_most"))
-    except ValueError as expected:
-        raise UserError(f"{key} must be {str(expected) or kind}, not {value!r}.") from None
+        group.values = {}
+        for setting, rules in group.rules.items():
+            kind = group.kinds[setting]
+            value = written.get(name, {}).get(setting, rules["default"])
+            if value is dataclasses.MISSING:
+                yield f"plugins.{name}.{setting} has no default. Set it."
+                continue
+            try:
+                group.values[setting] = convert(
+                    value, kind, rules.get("at_least"), rules.get("above"), rules.get("at_most")
+                )
+            except ValueError as expected:
+                yield f"plugins.{name}.{setting} must be {str(expected) or kind}, not {value!r}."

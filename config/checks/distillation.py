@@ -38,15 +38,18 @@ def conflicts(config: Config) -> Iterator[str]:
             f"{DISTILLATION}.alpha=1."
         )
     if config.rollout.agent.images:
-        cure = f"Turn {ROLLOUT}.agent.images off, or use another loss."
-        yield f"Distillation does not take images. {cure}"
+        yield (
+            f"Distillation does not take images. Turn {ROLLOUT}.agent.images off, or use another "
+            "loss."
+        )
     if not settings.teacher_path:
         yield from _hint_conflicts(config, settings)
     for name, fields in TEMPLATE_FIELDS.items():
         if not _holds_only(getattr(settings, name), fields):
             listed = ", ".join(f"{{{field}}}" for field in fields)
-            cure = "Double any other brace."
-            yield f"{DISTILLATION}.{name} may hold only the fields {listed}. {cure}"
+            yield (
+                f"{DISTILLATION}.{name} may hold only the fields {listed}. Double any other brace."
+            )
 
 
 def effect_rules(config: Config) -> Iterator[tuple[str, bool, str]]:

@@ -26,19 +26,6 @@ Rule = tuple[str, bool, str] | tuple[str, str]
 
 The middle is left out if it is only whether that switch is on.
 """
-ONLY_SEPARATE = f"{{async_training.*,rollout.*,{ROLLOUT}.{{n_gpus_per_node,checkpoint_engine.*}}}}"
-ONLY_SYNC = f"{{data.gen_batch_size,{ROLLOUT}.{{partial.*,dynamic_dispatch}}}}"
-ONLY_VALIDATION = (
-    f"{{{ROLLOUT}.val_kwargs.*,data.val_max_samples,"
-    "trainer.{test_freq,log_val_generations,validation_data_dir}}"
-)
-ONLY_RAY = (
-    "{ray_kwargs.*,trainer.{ray_wait_register_center_timeout,load_timeout_s,stall_timeout_s}}"
-)
-ONLY_VLLM = f"{ROLLOUT}.{{enforce_eager,enable_chunked_prefill,engine_kwargs.*}}"
-ONLY_GPU = (
-    f"{{{ROLLOUT}.{{gpu_memory_utilization,enforce_eager,enable_chunked_prefill}},*_offload}}"
-)
 
 
 def without_effect(
@@ -81,17 +68,19 @@ def _is_on(config: Config, switch: str) -> bool:
 
 
 def _mode_rules(config: Config) -> list[Rule]:
-    mode = config.trainer.v1.trainer_mode
     return [
-        (ONLY_SEPARATE, f"{MODE}=separate_async"),
+        (
+            f"{{async_training.*,rollout.*,{ROLLOUT}.{{n_gpus_per_node,checkpoint_engine.*}}}}",
+            f"{MODE}=separate_async",
+        ),
         ("trainer.v1.colocate_async.*", f"{MODE}=colocate_async"),
         ("trainer.v1.separate_async.*", f"{MODE}=separate_async"),
-        ("trainer.v1.sampler.*", mode != "sync", f"{MODE}=colocate_async or separate_async"),
-        (ONLY_SYNC, f"{MODE}=sync"),
+        ("trainer.v1.sampler.*", config.is_async, f"{MODE}=colocate_async or separate_async"),
+        (f"{{data.gen_batch_size,{ROLLOUT}.{{partial.*,dynamic_dispatch}}}}", f"{MODE}=sync"),
         ("data.gen_batch_size", f"{ROLLOUT}.partial.enable=false"),
         (
             f"{ROLLOUT}.free_cache_engine",
-            mode != "separate_async",
+            config.trainer.v1.trainer_mode != "separate_async",
             "engines that share the trainer's devices",
         ),
     ]
@@ -134,7 +123,6 @@ def _lora_rules(config: Config, section: str) -> Iterator[Rule]:
 
 def _loss_rules(config: Config, needs_reference: bool) -> list[Rule]:
     correction = config.correction
-    uses_ref_section = needs_reference or bool(config.distillation)
     both_bounds = {f"{ACTOR}.clip_ratio_low", f"{ACTOR}.clip_ratio_high"} <= config.given.keys()
     weights_apply = not correction.bypass_mode or correction.loss_type == "reinforce"
     is_threshold_unused = correction.rollout_rs_threshold and not correction.rollout_rs
@@ -144,7 +132,7 @@ def _loss_rules(config: Config, needs_reference: bool) -> list[Rule]:
         (f"{ACTOR}.{{kl_loss_coef,kl_loss_type}}", f"{ACTOR}.use_kl_loss=true"),
         (
             f"{REF}.*",
-            uses_ref_section,
+            needs_reference or bool(config.distillation),
             f"{ACTOR}.use_kl_loss=true or algorithm.use_kl_in_reward=true",
         ),
         (f"{ACTOR}.clip_ratio", not both_bounds, "removing clip_ratio_low or clip_ratio_high"),
@@ -176,7 +164,6 @@ def _data_rules(config: Config) -> list[Rule]:
     """Return the rules for prompts and their rewards."""
     data = config.data
     has_nothing_to_cut = data.truncation != "error" and data.filter_overlong_prompts
-    may_apply_template = data.apply_chat_template is not False
     return [
         ("algorithm.rollout_budget.*", "algorithm.rollout_budget.enable=true"),
         ("data.gen_batch_size", "algorithm.rollout_budget.enable=false"),
@@ -195,25 +182,36 @@ def _data_rules(config: Config) -> list[Rule]:
         ("data.sampler.class_name", "data.sampler.class_path"),
         ("data.custom_cls.{name,options*}", "data.custom_cls.path"),
         ("data.truncation", not has_nothing_to_cut, "data.filter_overlong_prompts=false"),
-        ("data.apply_chat_template_kwargs*", may_apply_template, "data.apply_chat_template"),
+        (
+            "data.apply_chat_template_kwargs*",
+            data.apply_chat_template is not False,
+            "data.apply_chat_template",
+        ),
     ]
 
 
 def _run_rules(config: Config) -> list[Rule]:
     trainer = config.trainer
-    validates = bool(config.data.val_files or config.data.val_fraction)
-    is_profiled = bool(config.global_profiler.steps)
     # A replay reuses its run's overrides.
     saves = trainer.keeps_checkpoints or bool(trainer.replay_episodes)
     is_path_ignored = trainer.resume_from_path and trainer.resume_mode == "disable"
     return [
-        (ONLY_VALIDATION, validates, "data.val_files or data.val_fraction"),
+        (
+            f"{{{ROLLOUT}.val_kwargs.*,data.val_max_samples,"
+            "trainer.{test_freq,log_val_generations,validation_data_dir}}",
+            bool(config.data.val_files or config.data.val_fraction),
+            "data.val_files or data.val_fraction",
+        ),
         (
             f"{ROLLOUT}.val_kwargs.{{top_p,top_k}}",
             config.rollout.val_kwargs.temperature > 0,
             f"{ROLLOUT}.val_kwargs.temperature above 0",
         ),
-        (f"{{global_profiler,{ACTOR}.profiler}}.*", is_profiled, "trainer.profile_steps"),
+        (
+            f"{{global_profiler,{ACTOR}.profiler}}.*",
+            bool(config.global_profiler.steps),
+            "trainer.profile_steps",
+        ),
         (
             "{trainer.max_*_ckpt_to_keep,*.save_contents}",
             saves,
@@ -222,7 +220,19 @@ def _run_rules(config: Config) -> list[Rule]:
         ("trainer.save_interval_s", trainer.save_freq is None, "trainer.save_freq=null"),
         ("trainer.best_metric_mode", "trainer.best_metric"),
         ("trainer.resume_from_path", not is_path_ignored, "trainer.resume_mode=resume_path"),
-        (ONLY_RAY, "trainer.launcher=ray"),
-        (ONLY_VLLM, config.rollout.name != "hf", f"{ROLLOUT}.name=vllm"),
-        (ONLY_GPU, "trainer.device=cuda"),
+        (
+            "{ray_kwargs.*,trainer.{ray_wait_register_center_timeout,load_timeout_s,"
+            "stall_timeout_s}}",
+            "trainer.launcher=ray",
+        ),
+        (
+            f"{ROLLOUT}.{{enforce_eager,enable_chunked_prefill,engine_kwargs.*}}",
+            config.rollout.name != "hf",
+            f"{ROLLOUT}.name=vllm",
+        ),
+        (
+            f"{{{ROLLOUT}.{{gpu_memory_utilization,enforce_eager,enable_chunked_prefill}},"
+            "*_offload}",
+            "trainer.device=cuda",
+        ),
     ]

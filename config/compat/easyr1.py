@@ -162,13 +162,11 @@ def _translate(easyr1: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         yield NAMES[key], [name.strip() for name in value.split(",")] if is_list else value
     estimator = easyr1.pop("algorithm.kl_penalty", "kl")
     coefficient = easyr1.pop("algorithm.kl_coef", 0.001)
-    in_loss = easyr1.pop("algorithm.use_kl_loss", False)
-    is_off = easyr1.pop("algorithm.disable_kl", False)
-    if in_loss:
+    if easyr1.pop("algorithm.use_kl_loss", False):
         kl_keys = expand(f"{ACTOR}.{{use_kl_loss,kl_loss_type,kl_loss_coef}}")
     else:
         kl_keys = expand("algorithm.{use_kl_in_reward,kl_penalty,kl_ctrl.kl_coef}")
-    if not is_off:
+    if not easyr1.pop("algorithm.disable_kl", False):
         yield from zip(kl_keys, (True, estimator, coefficient), strict=True)
     if REWARD_FUNCTION in easyr1:
         file, _, name = easyr1.pop(REWARD_FUNCTION).partition(":")

@@ -170,15 +170,14 @@ def changed_defaults(config: Config) -> Iterator[str]:
         return
     had_kl_in_reward = not _has_any(config.given, DEEPSCALER_KEYS) and not config.actor.use_kl_loss
     deepscaler = not config.given.keys() & {"critic.ppo_micro_batch_size", "critic.model.path"}
-    sampling = f"{ROLLOUT}.val_kwargs"
     old_defaults = {f"{ACTOR}.entropy_coeff": ("both forks had an entropy bonus", "0.001")}
     if had_kl_in_reward:
         old_defaults["algorithm.use_kl_in_reward"] = "TinyZero put the KL in the reward", "true"
     if deepscaler:
         old_defaults |= {
             "data.filter_overlong_prompts": ("DeepScaleR dropped over-long prompts", "true"),
-            f"{sampling}.n": ("DeepScaleR validated on 8 samples", "8"),
-            f"{sampling}.temperature": ("DeepScaleR validated at temperature 0.6", "0.6"),
+            f"{ROLLOUT}.val_kwargs.n": ("DeepScaleR validated on 8 samples", "8"),
+            f"{ROLLOUT}.val_kwargs.temperature": ("DeepScaleR validated at temperature 0.6", "0.6"),
         }
     changed = [
         f"{what} ({key}={value})"

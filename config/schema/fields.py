@@ -83,15 +83,14 @@ def section(kind: type, **changes: dict[str, Any]) -> Any:
     )
 
 
-def settings_of(kind: type, changes: dict[str, Any] | None = None) -> Iterator[tuple[str, Setting]]:
+def settings_of(kind: Any, changes: dict[str, Any] | None = None) -> Iterator[tuple[str, Setting]]:
     """Yield every setting in a section and its nested sections, with its dotted key."""
     for field in dataclasses.fields(kind):
         if "rules" in field.metadata:
             rules = field.metadata["rules"] | (changes or {}).get(field.name, {})
             yield field.name, Setting(kind, field.name, field.type, **rules)
         elif "changes" in field.metadata:
-            inner: Any = field.type
-            for key, declared in settings_of(inner, field.metadata["changes"]):
+            for key, declared in settings_of(field.type, field.metadata["changes"]):
                 yield f"{field.name}.{key}", declared
 
 

@@ -1,7 +1,6 @@
 """Check a run's agent and tools against its chat template, without running an episode."""
 
 from collections.abc import Iterator
-from typing import Literal
 
 from config.errors import first_line
 from config.findings import Finding
@@ -14,7 +13,6 @@ from trainer.data.image_processing import ImageProcessing
 from trainer.episodes.agent_setup import DEFAULT_FORMAT
 
 FORMAT_KEY = f"{ROLLOUT}.multi_turn.format"
-Status = Literal["pass", "warn", "fail"]
 
 
 def agent_findings(
@@ -64,10 +62,10 @@ def agent_findings(
         )
     call = written_call(tokenizer, variables)
     may_assume = is_launch or bool(data.system_prompt)
-    yield Finding("tools", *_judge_format(config.rollout.multi_turn.format, call, may_assume))
+    yield _format_finding(config.rollout.multi_turn.format, call, may_assume)
 
 
-def _judge_format(chosen: str | None, call: str | None, may_assume: bool) -> tuple[Status, str]:
+def _format_finding(chosen: str | None, call: str | None, may_assume: bool) -> Finding:
     """Compare the user's format with the template's `call`.
 
     With neither, the default holds if `may_assume` is set.
@@ -75,19 +73,32 @@ def _judge_format(chosen: str | None, call: str | None, may_assume: bool) -> tup
     found = call and format_of(call)
     known = ", ".join(tool_parsers())
     if chosen and found and tool_parsers()[chosen] is not tool_parsers()[found]:
-        return "warn", (
+        return Finding(
+            "tools",
+            "warn",
             f"{FORMAT_KEY} is {chosen}, but the chat template writes calls as {found}. Remove the "
-            f"key, unless the model has learnt to write {chosen}."
+            f"key, unless the model has learnt to write {chosen}.",
         )
     if chosen or found:
-        return "pass", f"Calls are read as {chosen or found}."
+        return Finding("tools", "pass", f"Calls are read as {chosen or found}.")
     if call:
-        return "fail", (
+        return Finding(
+            "tools",
+            "fail",
             "No parser reads the tool calls that the chat template writes, such as "
             f"{call.strip()!r:.200}. Add one with register_tool_parser, or set {FORMAT_KEY}: "
-            f"{known}."
+            f"{known}.",
         )
-    text = "The chat template writes no tool calls, so their format is not known"
     if may_assume:
-        return "warn", f"{text}. They are read as {DEFAULT_FORMAT}, unless you set {FORMAT_KEY}."
-    return "fail", f"{text}. Set {FORMAT_KEY} to the one that the model has learnt: {known}."
+        return Finding(
+            "tools",
+            "warn",
+            "The chat template writes no tool calls, so their format is not known. They are read "
+            f"as {DEFAULT_FORMAT}, unless you set {FORMAT_KEY}.",
+        )
+    return Finding(
+        "tools",
+        "fail",
+        "The chat template writes no tool calls, so their format is not known. Set "
+        f"{FORMAT_KEY} to the one that the model has learnt: {known}.",
+    )

@@ -45,9 +45,11 @@ def model_problems(config: Config, roles: Roles, tokenizer: Tokenizer) -> Iterat
             yield from expert_problems(config, roles, name, _meta_model(name, role))
     length, window = config.context_length, context_window(text)
     if window and length > window:
-        limit = "data.max_prompt_length + data.max_response_length"
-        if config.supervised:
-            limit = "data.max_length"
+        limit = (
+            "data.max_length"
+            if config.supervised
+            else "data.max_prompt_length + data.max_response_length"
+        )
         # A multimodal model ignores the key at the top of its config.
         part = "" if text is actor else "text_config."
         yield (

@@ -158,15 +158,15 @@ def _stop_finding(tokenizer: Tokenizer) -> Finding:
     if not stops:
         return Finding("tokenizer", "warn", f"The model names no end-of-sequence token. {fix}")
     if turn_ends and not {*turn_ends} & {*stops}:
-        token = f"{backend.decode(turn_ends[0])} ({turn_ends[0]})"
         return Finding(
             "tokenizer",
             "warn",
-            f"The chat template ends a turn with {token}, which stops no response. {fix}",
+            f"The chat template ends a turn with {backend.decode(turn_ends[0])} ({turn_ends[0]}), "
+            f"which stops no response. {fix}",
         )
-    template = "It has a chat template" if backend.chat_template else "It has no chat template"
     return Finding(
         "tokenizer",
         "pass",
-        f"{template}, and responses end at {', '.join(map(backend.decode, stops))}.",
+        f"It has {'a' if backend.chat_template else 'no'} chat template, and responses end at "
+        f"{', '.join(map(backend.decode, stops))}.",
     )

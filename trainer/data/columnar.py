@@ -44,8 +44,9 @@ def _batches(parquet: pq.ParquetFile, file: Path, max_row_bytes: int) -> Iterato
     for index in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(index)
         if group.total_byte_size > max(max_row_bytes * group.num_rows, BUFFER_BYTES):
-            place = f"{file}, one of rows {number + 1} to {number + group.num_rows},"
-            raise too_large(place, max_row_bytes)
+            raise too_large(
+                f"{file}, one of rows {number + 1} to {number + group.num_rows},", max_row_bytes
+            )
         yield from parquet.iter_batches(BATCH_ROWS, row_groups=[index], use_threads=False)
         number += group.num_rows
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from config.errors import UserError
+from config.errors import raise_problems
 from config.schema import Config
 from reward.scorers import DEFAULT_SOURCE, scorer_for
 from rollout.models.specs import image_model_types
@@ -156,8 +156,7 @@ def _require_what_is_asked(location: str, agent_name: Any, style: Any, config: C
         config.data.agent_name_key: agent_problem(agent_name, config.rollout),
         f"reward_model.{config.data.reward_style_key}": style_problem(style, config.reward),
     }
-    if found := [f"{location}, column {name}: {text}" for name, text in problems.items() if text]:
-        raise UserError(*found)
+    raise_problems(f"{location}, column {name}: {text}" for name, text in problems.items() if text)
 
 
 def read_images(
@@ -188,8 +187,9 @@ def read_images(
             f"preprocessor_config.json and is of the type {', '.join(image_model_types())}.",
         )
     if values and not config.trains_on_images:
-        problem = f"{config.algorithm_name} does not take images. Use text rows, or another loss."
-        raise BadRowError(column, problem)
+        raise BadRowError(
+            column, f"{config.algorithm_name} does not take images. Use text rows, or another loss."
+        )
     placeholders = sum(message["content"].count(PLACEHOLDER) for message in messages)
     if placeholders != len(values):
         raise BadRowError(

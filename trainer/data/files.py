@@ -26,7 +26,6 @@ WHITESPACE = re.compile(r"[\s\ufeff\x1a]*")
 JSON_ROWS = re.compile(WHITESPACE.pattern + r'((\[\s*)?\{\s*["}]|\[\s*\]|\Z)')
 # A syntax error this close to the window's end may be a token cut in two, such as -Infinity.
 LONGEST_TOKEN = 12
-UNPACK = "Unpack it, or compress it with gzip."
 OTHER_FORMATS = {
     b"version https://git-lfs": (
         "is a Git LFS pointer, and not the data. Fetch that with `git lfs pull`."
@@ -35,9 +34,9 @@ OTHER_FORMATS = {
         "is a spreadsheet or a ZIP archive. Save the sheet as CSV UTF-8, or unpack the archive."
     ),
     b"\xd0\xcf\x11\xe0": "is an Excel file. Save the sheet as CSV UTF-8.",
-    b"\x28\xb5\x2f\xfd": f"is compressed with zstd. {UNPACK}",
-    b"\xfd7zXZ": f"is compressed with xz. {UNPACK}",
-    b"BZh9": f"is compressed with bzip2. {UNPACK}",
+    b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it, or compress it with gzip.",
+    b"\xfd7zXZ": "is compressed with xz. Unpack it, or compress it with gzip.",
+    b"BZh9": "is compressed with bzip2. Unpack it, or compress it with gzip.",
     b"<!doctype html": "is a web page. Download the raw file instead.",
     b"<!DOCTYPE html": "is a web page. Download the raw file instead.",
 }
@@ -60,9 +59,9 @@ def read_parts(file: Path, config: DataConfig, show: Bar) -> Iterator[LocatedRow
                     show(raw.tell() / size)
                 yield part
     except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
-        cause = first_line(error).rstrip(".")
         raise UserError(
-            f"{file} cannot be read: {cause}. Check its permissions, or copy it again."
+            f"{file} cannot be read: {first_line(error).rstrip('.')}. Check its permissions, or "
+            "copy it again."
         ) from None
 
 

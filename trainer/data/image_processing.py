@@ -63,9 +63,9 @@ class ImageProcessing:
                 self._tokenizer.folder, backend="pil", trust_remote_code=False
             )
         except Exception as error:  # Each processor validates its file in its own way.
-            cause = first_line(error)
             raise UserError(
-                f"The image processor in {self._tokenizer.folder} cannot be loaded: {cause}"
+                f"The image processor in {self._tokenizer.folder} cannot be loaded: "
+                f"{first_line(error)}"
             ) from None
 
     def with_markers(self, text: str) -> str:

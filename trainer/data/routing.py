@@ -19,8 +19,10 @@ def agent_problem(name: Any, rollout: RolloutConfig) -> str | None:
     elif name not in BUILT_IN_AGENTS:
         cause = "there is no such agent"
         hint = suggestion(f"{name!s:.60}", BUILT_IN_AGENTS).strip()
-        own = f"name your own in {ROLLOUT}.agent.path and agent.name"
-        cure = f"{hint} Write {' or '.join(BUILT_IN_AGENTS)}, or {own}".strip()
+        cure = (
+            f"{hint} Write {' or '.join(BUILT_IN_AGENTS)}, or name your own in "
+            f"{ROLLOUT}.agent.path and agent.name"
+        ).strip()
     elif name == TOOL_AGENT and not rollout.has_tools:
         cause = "the run has no tools"
         cure = (

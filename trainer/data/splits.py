@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from config.errors import UserError
+from config.errors import UserError, raise_problems
 from config.schema import Config, DataConfig
 from rollout.environments.tools.client import read_schemas
 from rollout.tokenizer import Tokenizer
@@ -60,8 +60,7 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
                 problems.append(f"{key}: there are no rows in {', '.join(patterns)}.")
         except UserError as error:
             problems += error.problems
-    if problems:
-        raise UserError(*dict.fromkeys(problems))
+    raise_problems(problems)
     training, validation = stores
     if not data.val_fraction:
         return (

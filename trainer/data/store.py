@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from config.errors import UserError
+from config.errors import UserError, raise_problems
 from config.schema import DataConfig
 from rollout.batch import Array
 from trainer.data.blocks import Block
@@ -80,8 +80,7 @@ class ExampleStore:
                 f"The rows cannot be kept in {tempfile.gettempdir()} ({error.strerror}). Set "
                 "TMPDIR."
             )
-        if problems:
-            raise UserError(*problems)
+        raise_problems(problems)
 
     def __len__(self) -> int:
         return len(self._entries)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from config.errors import UserError, first_line
-from config.log import log
+from config.log import warn_once
 from config.schema import DataConfig
 from trainer.data.headers import folded
 from trainer.data.rows import LONGEST_LITERAL, LocatedRow, place, too_large
@@ -26,10 +26,6 @@ DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 TITLE = "If lines stand above its header, set data.csv.skip_rows to their number."
 PLAIN_QUOTES = "set data.csv.quoted=false for a file in which quotes are plain text."
-STRAY_QUOTE = (
-    "a quoted cell spans lines that look like rows. If a stray quote has joined them, mend it, or "
-    f"{PLAIN_QUOTES}"
-)
 OTHER_ENCODING = (
     "Save it as CSV UTF-8, or name its encoding in data.csv.encoding, such as cp1252 or utf-16."
 )
@@ -74,7 +70,7 @@ class Table:
         # The header was read before its spaces were known, and a quote after a space is plain text.
         names = [name.strip().strip('"' if has_spaces else "") for name in header]
         _check_header(self._file, names)
-        known, may_warn = sorted(map(folded, names)), True
+        known = sorted(map(folded, names))
         answers = self._answer_columns(names)
         for cells in self._records(lines, has_spaces):
             if len(cells) != len(names):
@@ -88,9 +84,13 @@ class Table:
                 spelling = {folded(name): name for name in names}
                 names = [spelling[folded(cell)] for cell in cells]
                 continue
-            if may_warn and _looks_like_several_rows(cells, self._delimiter):
-                log.warning("warning: %s: %s", self._place(), STRAY_QUOTE)
-                may_warn = False
+            if _looks_like_several_rows(cells, self._delimiter):
+                warn_once(
+                    str(self._file),
+                    "warning: %s: a quoted cell spans lines that look like rows. If a stray quote "
+                    f"has joined them, mend it, or {PLAIN_QUOTES}",
+                    self._place(),
+                )
             row: dict[str, Any] = {
                 name: cell or None for name, cell in zip(names, cells, strict=True)
             }

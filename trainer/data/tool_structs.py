@@ -22,11 +22,6 @@ VALUE_KEYWORDS = (
     "multipleOf",
 )
 VALUE_LIST_KEYWORDS = ("enum", "examples")
-UNCERTAIN = (
-    "tool calls or schemas are stored as structs, which do not keep the order of their keys, 3 "
-    "apart from 3.0, or null apart from absent. They are rebuilt from the row's schemas, and may "
-    "differ from what was written in those respects. To be exact, store them as JSON text."
-)
 Schema = dict[str, Any]
 
 
@@ -50,7 +45,14 @@ class ToolStructs:
             if kind.field_names & CALL_FIELDS:
                 repaired[column] = self._messages(row[column], kind, _parameters_by_tool(tools))
         if self._is_uncertain:
-            warn_once("tool structs", "warning: %s: %s", location, UNCERTAIN)
+            warn_once(
+                "tool structs",
+                "warning: %s: tool calls or schemas are stored as structs, which do not keep the "
+                "order of their keys, 3 apart from 3.0, or null apart from absent. They are "
+                "rebuilt from the row's schemas, and may differ from what was written in those "
+                "respects. To be exact, store them as JSON text.",
+                location,
+            )
         return repaired
 
     def _messages(self, value: Any, kind: ColumnType, parameters: dict[str, Schema]) -> Any:

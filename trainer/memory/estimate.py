@@ -253,11 +253,9 @@ class Estimate:
         }
         self.resident = sum(model.resident for model in self.models.values())
         """The bytes that the models keep on the device while all of them are idle."""
-        in_blocks = actor.parameters - actor.root_parameters
-        in_fp8 = in_blocks if config.rollout.quantization else 0
-        replica_bytes = in_fp8 + (actor.parameters - in_fp8) * hardware.itemsize
+        in_fp8 = actor.parameters - actor.root_parameters if config.rollout.quantization else 0
         ranks = config.rollout.tensor_model_parallel_size
-        self.engine_weights = replica_bytes / ranks
+        self.engine_weights = (in_fp8 + (actor.parameters - in_fp8) * hardware.itemsize) / ranks
         self._engine_allowance = (config.rollout.gpu_memory_utilization or 0) * hardware.total
         self._largest_fsdp_unit = max(actor.root_parameters, actor.block_parameters)
         bucket = 2**20 * config.rollout.checkpoint_engine.update_weights_bucket_megabytes

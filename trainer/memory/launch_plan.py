@@ -73,8 +73,12 @@ class LaunchPlan:
         values = {key: self.config.value(key) for key in settled}
         self.config = planner.fastest(with_defaults(self._given, values))
         if chosen := differences(planner, self._given, self.config):
-            sizes = hardware.memory / GIB, (hardware.memory - hardware.taken) / GIB
-            log.info("Planned for %.0f GiB a device, of which %.1f are free: %s", *sizes, chosen)
+            log.info(
+                "Planned for %.0f GiB a device, of which %.1f are free: %s",
+                hardware.memory / GIB,
+                (hardware.memory - hardware.taken) / GIB,
+                chosen,
+            )
         if self.config.needs_engine:
             log.info("%s", cache_summary(planner, self.config))
         for remark in advice(replace(planner, hardware=before), self._given):

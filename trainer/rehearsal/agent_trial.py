@@ -35,12 +35,13 @@ def trial_findings(
     batch = _run_episode(config, prompts, reward_client)
     trace, start = batch.traces[0], f"On {prompts[0].location}, with a tiny random model, the agent"
     if trace.failure:
-        advice = "Such an episode is trained on as a loss." if trace.replies else ""
-        text = (
+        advice = " Such an episode is trained on as a loss." if trace.replies else ""
+        yield Finding(
+            "agent trial",
+            "warn" if trace.replies else "fail",
             f"{start} failed after {trace.replies} request(s): "
-            f"{trace.failure.splitlines()[-1]:.500} {advice}"
+            f"{trace.failure.splitlines()[-1]:.500}{advice}".rstrip(),
         )
-        yield Finding("agent trial", "warn" if trace.replies else "fail", text.strip())
     else:
         reward = (
             "left the score to the reward function"
