@@ -115,11 +115,8 @@ class RewardClient(AbstractContextManager["RewardClient"]):
         self._thread.submit(self._score_next)
         return [future for _, future in requests]
 
-    def submit_batch(self, samples: list[Sample]) -> list[Future[Result]]:
-        return self.submit(samples, is_batch=True)
-
     def score(self, samples: list[Sample]) -> list[Result]:
-        return [future.result() for future in self.submit_batch(samples)]
+        return [future.result() for future in self.submit(samples, is_batch=True)]
 
     def _load(self) -> None:
         while not all(process.is_ready for process in self._pool.in_service()):

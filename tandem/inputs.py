@@ -101,11 +101,10 @@ class Inputs:
         if isinstance(data, str | os.PathLike):
             return os.fspath(data)
         if isinstance(data, Mapping):
-            fix = (
-                f"Choose one of {', '.join(map(str, data)):.100}, or turn a dict of columns into a "
-                "list of rows."
+            raise UserError(
+                f"{name} is a dict, and must be rows. Choose one of "
+                f"{', '.join(map(str, data)):.100}, or turn a dict of columns into a list of rows."
             )
-            raise UserError(f"{name} is a dict, and must be rows. {fix}")
         # This keeps a Dataset's images encoded.
         if hasattr(data, "with_format") and hasattr(data, "to_parquet"):
             data.with_format(None).to_parquet(file := self._folder / f"{name}.parquet")

@@ -211,11 +211,11 @@ def protection_finding(limits: CodeConfig) -> Finding:
     """Run a probe in the sandbox, and report how much isolation this machine allows."""
     outcome = run_program(PROBE, "", limits)
     if outcome.fault:
-        fix = "Raise the limits under reward.code_execution."
         return Finding(
             "sandbox",
             "fail",
-            f"Even an empty program fails: {outcome.fault.splitlines()[-1]} {fix}",
+            f"Even an empty program fails: {outcome.fault.splitlines()[-1]} Raise the limits "
+            "under reward.code_execution.",
         )
     is_isolated, sees_files, is_root = (word == "True" for word in outcome.output.split())
     possible_gaps = {

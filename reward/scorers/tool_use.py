@@ -41,11 +41,10 @@ def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
         faults.append(
             f"The action {name} should have the input {_as_json(wanted)}." if name else MORE_INPUTS
         )
-    prediction = _as_json([sorted(names), inputs])
     return {
         "score": float(not faults),
         "acc": not faults,
-        "pred": prediction,
+        "pred": _as_json([sorted(names), inputs]),
         "feedback": " ".join(faults),
     }
 

@@ -13,11 +13,6 @@ from rollout.chat.template import MARK
 from rollout.episodes import Episode
 from rollout.replies import PROMPT_END_TOKENS, opened_tags
 
-KEPT_WITH_PROMPT = (
-    "A row's prompt is not what the chat template writes, as when it is formatted already or "
-    "truncated. So its episode keeps the earlier thinking that the template would drop."
-)
-
 
 class Prepared(NamedTuple):
     """A request in tokens."""
@@ -123,7 +118,11 @@ class ContextWriter:
             return Prepared(self._encode(chat, sent), *known, ends_in_reply=bool(chat.continues))
         is_kept, digest = (True, None) if self.keeps_thinking else self._compare(parent, sent)
         if not is_kept and self._has_own_prompt(earlier):
-            self.note(KEPT_WITH_PROMPT)
+            self.note(
+                "A row's prompt is not what the chat template writes, as when it is formatted "
+                "already or truncated. So its episode keeps the earlier thinking that the template "
+                "would drop."
+            )
             is_kept = True
         tokens = earlier.followed_by(new) if is_kept else self._encode(chat, sent)
         return Prepared(tokens, *known, parent, tuple(new.token_ids), digest=digest)

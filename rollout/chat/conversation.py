@@ -38,16 +38,7 @@ from rollout.replies import OPEN
 MAX_REQUESTS_AT_ONCE, MAX_REQUESTS_PER_SECOND = 32, 200
 MAX_REFUSALS = 100
 """An episode is ended once this many of its requests have been refused."""
-NO_TURN_LEFT = (
-    f"The episode has used up its turns ({ROLLOUT}.multi_turn.max_assistant_turns and "
-    "max_user_turns)."
-)
-TOO_MANY_BRANCHES = f"The episode's branches hold too many tokens ({ROLLOUT}.agent.max_contexts)."
 NO_TOKEN_LEFT = "The episode has used up its tokens (data.max_response_length)."
-NOT_CONTINUED = (
-    "A request ends with a message of the assistant's, so a new turn follows it, as in OpenAI's "
-    "APIs. To continue it, send continue_final_message=true to /v1/chat/completions."
-)
 # A note may quote a request, so a model with a shell could otherwise fill the log.
 MAX_NOTES = 16
 Listener = Callable[[Draft], None]
@@ -167,7 +158,9 @@ class Conversation:
         # out of memory.
         most = self.context.max_contexts * (self._sampling.context_length or math.inf)
         if len(self.tree.transcript.token_ids) > most:
-            raise self._overflow(0, TOO_MANY_BRANCHES)
+            raise self._overflow(
+                0, f"The episode's branches hold too many tokens ({ROLLOUT}.agent.max_contexts)."
+            )
         try:
             prepared = self._prepare(chat)
         except TooLongError as error:
@@ -233,7 +226,10 @@ class Conversation:
             and trace.inputs >= limits.max_user_turns
         )
         if has_no_input_left or self._used_turns >= (limits.max_assistant_turns or math.inf):
-            return NO_TURN_LEFT
+            return (
+                f"The episode has used up its turns ({ROLLOUT}.multi_turn.max_assistant_turns and "
+                "max_user_turns)."
+            )
         return NO_TOKEN_LEFT if self._budget.left < 1 else None
 
     def _overflow(self, tokens: int, other_cause: str = NO_TOKEN_LEFT) -> LimitReachedError:
@@ -241,11 +237,12 @@ class Conversation:
         limit = self._sampling.context_length or 0
         if tokens < limit:
             return LimitReachedError(other_cause, limit + 1, limit)
-        cause = (
+        return LimitReachedError(
             f"The request has {tokens} tokens or more, and leaves none of {limit} for a reply. "
-            f"Raise data.max_prompt_length, and {ROLLOUT}.max_model_len if you have set it."
+            f"Raise data.max_prompt_length, and {ROLLOUT}.max_model_len if you have set it.",
+            tokens + 1,
+            limit,
         )
-        return LimitReachedError(cause, tokens + 1, limit)
 
     def _with_system_prompt(self, messages: list[Message]) -> list[Message]:
         if self.context.system_prompt and messages[0]["role"] not in ("system", "developer"):
@@ -266,7 +263,11 @@ class Conversation:
         if chat.continues is None:
             chat.continues = may_continue
         elif may_continue and not chat.continues:
-            self.note(NOT_CONTINUED)
+            self.note(
+                "A request ends with a message of the assistant's, so a new turn follows it, as in "
+                "OpenAI's APIs. To continue it, send continue_final_message=true to "
+                "/v1/chat/completions."
+            )
         if chat.continues and repeated:  # The reply begins again, from the turn before it.
             parent = extended_turn(self.turns, messages[:-1])
         return writer.after(chat, messages, parent) if parent else writer.first(chat, messages)

@@ -124,8 +124,7 @@ class ChatEncoder:
         Return None if only the whole context would be right, as when the template moves a system
         message to the top.
         """
-        calls = reply.get("tool_calls", [])
-        names = {call["id"]: call["function"]["name"] for call in calls}
+        names = {call["id"]: call["function"]["name"] for call in reply.get("tool_calls", [])}
         answered = [
             names[key] for message in messages if (key := message.get("tool_call_id")) in names
         ]

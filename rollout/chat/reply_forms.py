@@ -40,10 +40,6 @@ CHANNEL_THINKING = Series(
     (Text("<|channel|>analysis<|message|>"), TextUntil("<|end|>"), Text("<|start|>assistant"))
 )
 CHANNEL_ANSWER = Text("<|channel|>final<|message|>")
-NO_LAYOUT = (
-    "A call cannot be forced, since the chat template writes none in the format that "
-    f"{ROLLOUT}.multi_turn.format reads. Leave that unset, or set {MODEL}.custom_chat_template."
-)
 
 
 class ReplyForms:
@@ -88,7 +84,11 @@ class ReplyForms:
         if unknown := [name for name in names if name not in functions]:
             raise RefusedError(f"tool_choice names {unknown[0]!r:.60}, which is none of the tools.")
         if not self._layout:
-            raise RefusedError(NO_LAYOUT)
+            raise RefusedError(
+                "A call cannot be forced, since the chat template writes none in the format that "
+                f"{ROLLOUT}.multi_turn.format reads. Leave that unset, or set "
+                f"{MODEL}.custom_chat_template."
+            )
         return self._layout.calls([functions[name] for name in names], chat.max_calls != 1)
 
     def _thinking(self, opening: str) -> tuple[Constraint, ...]:

@@ -11,10 +11,6 @@ from typing import Any
 
 from tandem_internal.registry import Registry
 
-MALFORMED_CALL = (
-    'The call cannot be read. Write JSON such as {"name": "f", "arguments": {"x": 1}} in its tags.'
-)
-
 
 @dataclass(frozen=True)
 class ToolCall:
@@ -62,16 +58,17 @@ def as_hermes(functions: Iterable[dict[str, Any]]) -> str:
 
 
 def _hermes_call(piece: str) -> ToolCall:
-    try:
+    with suppress(ValueError, KeyError, AttributeError, RecursionError):
         call, end = json.JSONDecoder(strict=False).raw_decode(piece)
         arguments = call.get("arguments") or {}
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         is_closed = re.match(r"\s*</tool_call>", piece[end:])
         if is_closed and isinstance(call["name"], str) and isinstance(arguments, dict):
             return ToolCall(call["name"], arguments)
-    except (ValueError, KeyError, AttributeError, RecursionError):
-        pass
-    return ToolCall(error=MALFORMED_CALL)
+    return ToolCall(
+        error='The call cannot be read. Write JSON such as {"name": "f", "arguments": {"x": 1}} '
+        "in its tags."
+    )
 
 
 def with_schema_types(calls: list[ToolCall], schemas: list[dict[str, Any]]) -> list[ToolCall]:

@@ -35,12 +35,11 @@ def function_schema(function: Any) -> dict[str, Any]:
     parameters.pop("additionalProperties", None)
     for parameter in parameters.get("properties", {}).values():
         parameter.pop("title", None)
-    description = inspect.getdoc(function) or ""
     return {
         "type": "function",
         "function": {
             "name": function.__name__,
-            "description": description,
+            "description": inspect.getdoc(function) or "",
             "parameters": parameters,
         },
     }

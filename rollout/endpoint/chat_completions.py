@@ -71,13 +71,12 @@ class ChatCompletions(Dialect):
                     "tool_calls": list(map(_call, calls)),
                 }
             has_log_probs = self.body.get("logprobs") or self.body.get("top_logprobs")
-            log_probs = {"content": reply.log_probs} if has_log_probs else None
             choices.append(
                 {
                     "index": index,
                     "message": message,
                     "finish_reason": _finish(reply),
-                    "logprobs": log_probs,
+                    "logprobs": {"content": reply.log_probs} if has_log_probs else None,
                 }
             )
         return self._body("chat.completion", choices=choices, usage=_usage(replies))

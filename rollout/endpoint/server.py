@@ -25,12 +25,6 @@ from rollout.endpoint.responder import Responder
 from rollout.endpoint.responses import Responses
 from rollout.endpoint.stored_items import StoredItems
 
-NO_POSTED_REWARDS = (
-    "The endpoint takes no rewards, since the model's shell inherits its key. A command gives "
-    'rewards for turns in its last printed line, as "turn_rewards": [...], with one number for '
-    "each reply."
-)
-
 
 @dataclass
 class _Access:
@@ -80,7 +74,6 @@ class Endpoint:
             ("POST", "responses/input_tokens", Responses, _count_tokens),
             ("POST", "messages", AnthropicMessages, _complete),
             ("POST", "messages/count_tokens", AnthropicMessages, _count_tokens),
-            ("*", "rewards", ChatCompletions, _refuse_reward),
             ("GET", "models", ChatCompletions, _describe_models),
             ("GET", "models/{name:.+}", ChatCompletions, _describe_models),
             ("*", "{path:.*}", ChatCompletions, _refuse_path),
@@ -216,11 +209,6 @@ async def _count_tokens(call: _Call) -> web.Response:
     return web.json_response({"object": "response.input_tokens", "input_tokens": count})
 
 
-async def _refuse_reward(call: _Call) -> web.Response:
-    call.access.conversation.trace.note(NO_POSTED_REWARDS)
-    raise RefusedError(NO_POSTED_REWARDS, status=404)
-
-
 async def _describe_models(call: _Call) -> web.Response:
     """Describe the named model, or list the policy, with the fields of OpenAI and Anthropic."""
     name = call.request.match_info.get("name", "policy")
@@ -231,8 +219,8 @@ async def _describe_models(call: _Call) -> web.Response:
 
 
 async def _refuse_path(call: _Call) -> web.Response:
-    request, offered = call.request, "/v1/chat/completions, /v1/responses and /v1/messages"
     raise RefusedError(
-        f"{request.method} {request.path:.100} is not offered. The model answers at {offered}.",
+        f"{call.request.method} {call.request.path:.100} is not offered. The model answers at "
+        "/v1/chat/completions, /v1/responses and /v1/messages.",
         status=404,
     )

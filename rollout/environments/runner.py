@@ -33,10 +33,6 @@ if TYPE_CHECKING:
     from rollout.environments.agents.user_agent import UserAgent
 
 CLOSE_WAIT_S = 10.0
-NO_REQUEST = (
-    "The agent ended without a request to the model. If its client caches responses, as dspy does "
-    "by default, turn that off. Otherwise make it use OPENAI_BASE_URL or ANTHROPIC_BASE_URL."
-)
 
 
 class Agents:
@@ -263,7 +259,11 @@ class AgentRollout:
             return None
         if refusal:
             return f"The agent's request was refused. {refusal}"
-        return NO_REQUEST
+        return (
+            "The agent ended without a request to the model. If its client caches responses, as "
+            "dspy does by default, turn that off. Otherwise make it use OPENAI_BASE_URL or "
+            "ANTHROPIC_BASE_URL."
+        )
 
 
 def conversation_row(episode_id: int, conversation: Conversation) -> Batch:

@@ -138,7 +138,7 @@ class InstantRewards:
     def wait_until_ready(self):
         pass
 
-    def submit(self, samples):
+    def submit(self, samples, is_batch=False):
         self.calls += len(samples)
         futures = [Future() for _ in samples]
         for sample, future in zip(samples, futures, strict=True):
@@ -147,8 +147,6 @@ class InstantRewards:
                 Failure("The judge is down.") if self.calls > self.fails_after else {"score": score}
             )
         return futures
-
-    submit_batch = submit
 
 
 class SteppedGenerator(Generator):

@@ -151,7 +151,7 @@ class RewardCalls:
         return failed_rows.keys() - {control["data_source"] for control in failed}
 
     def _submit(self, samples: list[Sample]) -> list[Future[Result]]:
-        return self._reward_client.submit_batch(samples) if samples else []
+        return self._reward_client.submit(samples, is_batch=True) if samples else []
 
     def _results(self, calls: Calls) -> dict[int, Result]:
         if pending := {future for future in calls.values() if not future.done()}:

@@ -82,8 +82,9 @@ def writing(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        text = "warning: %s cannot be written (%s). Training goes on."
-        warn_once(what, text, what, error.strerror)
+        warn_once(
+            what, "warning: %s cannot be written (%s). Training goes on.", what, error.strerror
+        )
 
 
 def write_lines(rows: Iterable[Record], file: Path, mode: str) -> None:

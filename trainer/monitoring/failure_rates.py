@@ -42,13 +42,20 @@ class FailureRate:
         rate = failures / episodes
         advice = f"{ADVICE[self._kind]} `tandem report` shows the causes."
         if rate > HIGH_RATE[self._kind]:
-            text = f"{rate:.0%} of the latest episodes have failed"
-            warn_once(f"high {metric}", "warning: %s (%s). %s", text, metric, advice)
+            warn_once(
+                f"high {metric}",
+                "warning: %s",
+                f"{rate:.0%} of the latest episodes have failed ({metric}). {advice}",
+            )
         first_failures, first_episodes = map(sum, zip((0, 0), *self._first, strict=True))
         if first_episodes:
             before = first_failures / first_episodes
             pooled = (failures + first_failures) / (episodes + first_episodes)
             error = math.sqrt(pooled * (1 - pooled) * (1 / episodes + 1 / first_episodes))
             if rate - before > max(SMALLEST_RISE, STANDARD_ERRORS * error):
-                text = f"The share of episodes that fail has risen from {before:.1%} to {rate:.1%}"
-                warn_once(f"rising {metric}", "warning: %s (%s). %s", text, metric, advice)
+                warn_once(
+                    f"rising {metric}",
+                    "warning: %s",
+                    f"The share of episodes that fail has risen from {before:.1%} to {rate:.1%} "
+                    f"({metric}). {advice}",
+                )

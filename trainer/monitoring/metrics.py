@@ -28,7 +28,6 @@ def episode_metrics(episodes: Batch, max_prompt_length: int) -> Metrics:
     lengths = episodes.response_lengths
     prompt_lengths = _first_context_lengths(episodes)
     answered, truncated = lengths > 0, episodes.finish == Finish.LENGTH
-    fields = {name: as_numbers(column) for name, column in episodes.extras.items()}
     return {
         **mean_max_min("critic/score", episodes.scores[~np.isnan(episodes.scores)]),
         **mean_max_min("prompt_length", prompt_lengths),
@@ -41,7 +40,7 @@ def episode_metrics(episodes: Batch, max_prompt_length: int) -> Metrics:
         "response/aborted_ratio": 1 - answered.mean(),
         **mean_max_min("num_turns", np.full(len(episodes), TURNS)),
         **_solve_counts(episodes),
-        **_means("reward", fields),
+        **_means("reward", {name: as_numbers(column) for name, column in episodes.extras.items()}),
     }
 
 

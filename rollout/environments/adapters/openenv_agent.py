@@ -24,10 +24,6 @@ KEY = f"{ROLLOUT}.agent.openenv_url"
 SCHEMA_TIMEOUT_S = 30
 LONGEST_WAIT_S = 4.0
 ACTION_TOOL = "act"
-WAITING = (
-    "Episodes wait for the OpenEnv server, whose max_concurrent_envs is {}. Raise that for a "
-    "faster run."
-)
 
 
 def openenv_agent(url: str, headers: dict[str, str]) -> Agent:
@@ -90,7 +86,11 @@ class _Line:
                 # If the line stands still, the episode's timeout ends the wait.
                 if served != self._served.value:
                     served = self._served.value
-                    conversation.tell("wait_in_line", note=WAITING.format(error.max_sessions))
+                    conversation.tell(
+                        "wait_in_line",
+                        note="Episodes wait for the OpenEnv server, whose max_concurrent_envs is "
+                        f"{error.max_sessions}. Raise that for a faster run.",
+                    )
                 time.sleep(random.uniform(0, min(0.1 * (attempt + 1), LONGEST_WAIT_S)))
             else:
                 break

@@ -12,14 +12,6 @@ from rollout.chat.interface import AgentFailedError, RefusedError
 
 OBJECT_START = re.compile(r'\{\s*"')
 REWARD_FIELDS = frozenset({"score", "turn_rewards"})
-NOT_COUNTED = (
-    "The command prints a score, which does not count beside a named reward function. To add the "
-    f"two, set {ROLLOUT}.agent.printed_score=true."
-)
-ECHOED = (
-    "The command's last line is a score that the model wrote, so it does not count. If the command "
-    "gives that score itself, let it print another field with it."
-)
 
 
 def printed_reward(line: str, conversation: Conversation, counts: bool) -> dict[str, Any] | None:
@@ -36,11 +28,17 @@ def printed_reward(line: str, conversation: Conversation, counts: bool) -> dict[
             )
         return None
     if any(_repeats(result, written) for reply in replies for written in _objects_in(reply)):
-        trace.note(ECHOED)
+        trace.note(
+            "The command's last line is a score that the model wrote, so it does not count. If the "
+            "command gives that score itself, let it print another field with it."
+        )
         trace.ends_with_echo = counts
         return None
     if not counts:
-        trace.note(NOT_COUNTED)
+        trace.note(
+            "The command prints a score, which does not count beside a named reward function. To "
+            f"add the two, set {ROLLOUT}.agent.printed_score=true."
+        )
         return None
     if "turn_rewards" in result:
         _reward_turns(conversation, result.pop("turn_rewards"))

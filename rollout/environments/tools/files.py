@@ -74,9 +74,9 @@ def _read_classes(path: str) -> list[Any]:
         content: Any = OmegaConf.to_container(OmegaConf.create(_text(path, key)), resolve=True)
         return list(content["tools"])
     except InterpolationResolutionError as error:
-        fix = r"Set it, or write \${ for those two characters."
         raise UserError(
-            f"{key}: {path} has a value that is missing: {first_line(error)}. {fix}"
+            f"{key}: {path} has a value that is missing: {first_line(error)}. "
+            r"Set it, or write \${ for those two characters."
         ) from None
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError, KeyError, TypeError) as error:
         cause = " ".join(str(error).split())
@@ -94,8 +94,9 @@ def _read_servers(path: str, passed: dict[str, str]) -> dict[str, dict[str, Any]
             if entry.get("enabled", True) and not entry.get("disabled")
         }
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        problem = f"must be JSON with an object named mcpServers ({first_line(error)})"
-        raise UserError(f"{MCP_KEY}: {path} {problem}.") from None
+        raise UserError(
+            f"{MCP_KEY}: {path} must be JSON with an object named mcpServers ({first_line(error)})."
+        ) from None
 
 
 def _server(entry: dict[str, Any], passed: dict[str, str], origin: str) -> dict[str, Any]:

@@ -41,7 +41,6 @@ def function_tools(file: Path) -> Iterator[BaseTool]:
 
 def listed_tools(file: Path, entries: list[Any]) -> Iterator[BaseTool]:
     """Yield an instance of each tool class that a YAML file in verl's format lists."""
-    prefix = f"{KEY}.tool_config_path: {file}"
     for number, entry in enumerate(entries, start=1):
         try:
             module, _, name = entry["class_name"].rpartition(".")
@@ -55,5 +54,7 @@ def listed_tools(file: Path, entries: list[Any]) -> Iterator[BaseTool]:
             )
             yield getattr(importlib.import_module(module), name)(config=config, tool_schema=schema)
         except Exception as error:  # The class is the user's.
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            raise UserError(f"{prefix}, tool {number}, cannot be built: {cause}") from None
+            raise UserError(
+                f"{KEY}.tool_config_path: {file}, tool {number}, cannot be built: "
+                f"{type(error).__name__}: {first_line(error)}"
+            ) from None

@@ -265,7 +265,7 @@ def test_an_outage_of_the_reward_is_not_taken_for_groups_without_signal(messages
 def test_a_group_that_grows_has_each_episode_scored_and_counted_once(monkeypatch):
     calls = []
 
-    def submit(pool, samples):
+    def submit(pool, samples, is_batch):
         futures = [Future() for _ in samples]
         for sample, future in zip(samples, futures, strict=True):
             calls.append(sample)
@@ -275,7 +275,7 @@ def test_a_group_that_grows_has_each_episode_scored_and_counted_once(monkeypatch
         return futures
 
     monkeypatch.setattr(InstantRewards, "takes_batches", True)
-    monkeypatch.setattr(InstantRewards, "submit_batch", submit)
+    monkeypatch.setattr(InstantRewards, "submit", submit)
     budget = {"algorithm.rollout_budget.enable": True, "algorithm.rollout_budget.first_samples": 2}
     config = BASE.with_values(budget | {f"{ROLLOUT}.n": 8, "data.train_batch_size": 1})
     monkeypatch.setattr("trainer.curriculum.budget.MOSTLY_SIGNAL", 2)  # Groups then start small.
