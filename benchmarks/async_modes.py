@@ -27,6 +27,7 @@ LAYOUTS = {
     "separate_async": ("separate_async", 1),
 }
 SAMPLES = 4
+AGENT_STEPS = 8
 # Every 12th token of the vocabulary ends a turn, so turns are short and uneven.
 STOP_IDS = [2, *range(12, 49152, 12)]
 
@@ -41,10 +42,10 @@ def stopping_often(folder: Path) -> Path:
     return copy
 
 
-def agent_tokens_per_hour(mode: str, seed: int, steps: int) -> float:
+def agent_tokens_per_hour(mode: str, seed: int) -> float:
     """Return the trained response tokens an hour, including filling and emptying the buffer."""
     with tempfile.TemporaryDirectory() as name:
-        folder, count = Path(name), steps * workloads.PROMPTS_PER_STEP
+        folder, count = Path(name), AGENT_STEPS * workloads.PROMPTS_PER_STEP
         rows = [
             verl_row("hash", f"Tell me about the number {n}.", "0", index=n) for n in range(count)
         ]
@@ -52,17 +53,11 @@ def agent_tokens_per_hour(mode: str, seed: int, steps: int) -> float:
             *tandem_overrides("dense", folder),
             f"{MODEL}.path={stopping_often(folder)}",
             f"{MODE}={mode}",
-        ]
-        line += [
             f"{ROLLOUT}={{n:{SAMPLES},agent:{{path:'{AGENT}'}}}}",
             "data.max_response_length=1024",
-        ]
-        line += [
-            f"{ROLLOUT}.multi_turn={{function_tool_path:'{AGENT}',format:hermes,tool_timeout_s:600}}"
-        ]
-        line += [
+            f"{ROLLOUT}.multi_turn={{function_tool_path:'{AGENT}',format:hermes,tool_timeout_s:600}}",
             "data.max_prompt_length=64",
-            f"trainer={{seed:{seed},total_training_steps:{steps}}}",
+            f"trainer={{seed:{seed},total_training_steps:{AGENT_STEPS}}}",
         ]
         run = run_command(["trainer.main_ppo", *line], folder, {"train": rows}, {})
         history = History.of(folder)
@@ -92,8 +87,8 @@ def agent_tokens_per_hour(mode: str, seed: int, steps: int) -> float:
     return 3600 * tokens / seconds
 
 
-def demo_accuracy(mode: str, seed: int, steps: int) -> float:
-    """Return the held-out accuracy at the end.
+def demo_accuracy(mode: str, seed: int) -> float:
+    """Return the held-out accuracy after 20 steps.
 
     Four batches are kept in flight, so most are four steps old.
     """
@@ -101,11 +96,7 @@ def demo_accuracy(mode: str, seed: int, steps: int) -> float:
         line = [
             "--config-name=demo",
             f"data={{train_files:'{name}/train.parquet',val_files:'{name}/test.parquet'}}",
-        ]
-        line += [
-            f"trainer={{device:{DEVICE},seed:{seed},total_training_steps:{steps},default_local_dir:'{name}'}}"
-        ]
-        line += [
+            f"trainer={{device:{DEVICE},seed:{seed},total_training_steps:20,default_local_dir:'{name}'}}",
             f"data.seed={seed}",
             "trainer={val_before_train:false,test_freq:999,save_freq:0}",
             f"{MODE}={mode}",
@@ -131,22 +122,15 @@ def demo_accuracy(mode: str, seed: int, steps: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["agent", "demo"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument(
-        "--steps", type=int, help="by default 8 for the agent, and the demo's own 30"
-    )
-    parser.add_argument("--modes", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
-    options = parser.parse_args()
-    measure, steps = (agent_tokens_per_hour, 8) if options.what == "agent" else (demo_accuracy, 30)
+    measure = agent_tokens_per_hour if parser.parse_args().what == "agent" else demo_accuracy
     results = defaultdict(list)
-    for seed in options.seeds:
-        for mode in options.modes:
-            results[mode].append(measure(mode, seed, options.steps or steps))
+    for seed in (1, 2, 3):
+        for mode in LAYOUTS:
+            results[mode].append(measure(mode, seed))
     for mode, values in results.items():
-        median, first = statistics.median(values), statistics.median(results[options.modes[0]])
+        median, first = statistics.median(values), statistics.median(results["sync"])
         print(
-            f"{mode}: a median of {median:.4g}, which is {median / first:.2f} times that of "
-            f"{options.modes[0]}."
+            f"{mode}: a median of {median:.4g}, which is {median / first:.2f} times that of sync."
         )
 
 

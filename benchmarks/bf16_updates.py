@@ -3,7 +3,6 @@
 The arithmetic is fp32 on every side, so that the weights' rounding is the only difference.
 """
 
-import argparse
 import random
 from typing import Any
 
@@ -17,6 +16,7 @@ from workers.runtime.rounding import dither
 
 SIDES = ("fp32", "bf16 to the nearest", "bf16 with dithering")
 BATCH_ROWS, HELD_OUT_ROWS = 4, 32
+STEPS = 5
 
 
 def sums(tokenizer: Any, numbers: random.Random, count: int) -> Tensor:
@@ -32,7 +32,7 @@ def loss(model: Any, rows: Tensor) -> Tensor:
     return torch.nn.functional.cross_entropy(logits.mT, rows[:, -2:])
 
 
-def gain(side: str, seed: int, rate: float, steps: int) -> float:
+def gain(side: str, seed: int, rate: float) -> float:
     """Return how far the held-out loss falls."""
     folder, numbers = model_folder(MODEL, "The model"), random.Random(seed)
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -44,7 +44,7 @@ def gain(side: str, seed: int, rate: float, steps: int) -> float:
     held_out = sums(tokenizer, numbers, HELD_OUT_ROWS)
     with torch.no_grad():
         before = loss(model, held_out)
-    for _ in range(steps):
+    for _ in range(STEPS):
         loss(model, sums(tokenizer, numbers, BATCH_ROWS)).backward()
         for name, weight in model.named_parameters():
             masters[name].grad, weight.grad = weight.grad, None
@@ -57,14 +57,9 @@ def gain(side: str, seed: int, rate: float, steps: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-6, 1e-5])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--steps", type=int, default=5)
-    options = parser.parse_args()
-    for rate in options.rates:
+    for rate in (1e-6, 1e-5):
         for side in SIDES:
-            gains = [f"{gain(side, seed, rate, options.steps):.4f}" for seed in options.seeds]
+            gains = [f"{gain(side, seed, rate):.4f}" for seed in (1, 2, 3)]
             print(
                 f"At {rate:g}, in {side}, the held-out loss falls by {', '.join(gains)}.",
                 flush=True,

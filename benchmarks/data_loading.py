@@ -7,7 +7,6 @@ It times all that a launch does with its data before the workers start, as the m
 
 import argparse
 import csv
-import json
 import multiprocessing
 import resource
 import statistics
@@ -18,6 +17,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks.workloads import MODEL
 from config.load import load_config
 from trainer.checks.inputs import load_inputs
 from trainer.curriculum.stack import build_curriculum
@@ -26,13 +26,13 @@ from trainer.memory.workload import Workload
 from trainer.run.changes import input_digests
 from trainer.storage.snapshot import Snapshot
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FORMATS = ("parquet", "jsonl", "csv")
+FORMATS = ("parquet", "csv")
+ROWS = 1_000_000
 RUNS = 3
 BLOCK = 50_000
 
 
-def write(file: Path, count: int) -> None:
+def write(file: Path) -> None:
     blocks = (
         [
             verl_row(
@@ -42,13 +42,13 @@ def write(file: Path, count: int) -> None:
                 index=n,
                 answer=f"So {n}. " * 25,
             )
-            for n in range(start, min(start + BLOCK, count))
+            for n in range(start, min(start + BLOCK, ROWS))
         ]
-        for start in range(0, count, BLOCK)
+        for start in range(0, ROWS, BLOCK)
     )
     if file.suffix == ".parquet":
         pq.write_table(pa.concat_tables(map(pa.Table.from_pylist, blocks)), file)
-    elif file.suffix == ".csv":
+    else:
         with file.open("w", newline="") as table:
             writer = csv.writer(table)
             writer.writerow(["data_source", "prompt", "truth", "index", "answer"])
@@ -59,9 +59,6 @@ def write(file: Path, count: int) -> None:
                     *row["extra_info"].values(),
                 )
                 writer.writerow([row["data_source"], *cells])
-    else:
-        with file.open("w") as lines:
-            lines.writelines(json.dumps(row) + "\n" for rows in blocks for row in rows)
 
 
 def measure(file: Path, overrides: list[str]) -> tuple[float, float, float]:
@@ -91,18 +88,17 @@ def measure(file: Path, overrides: list[str]) -> tuple[float, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--format", choices=FORMATS, help="only this one")
-    parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
     # Each stage has a process of its own, so that it has its own peak of memory.
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as processes:
         for suffix in [options.format] if options.format else FORMATS:
             with tempfile.TemporaryDirectory() as folder:
-                processes.apply(write, (file := Path(folder, f"rows.{suffix}"), options.rows))
+                processes.apply(write, (file := Path(folder, f"rows.{suffix}"),))
                 runs = [processes.apply(measure, (file, options.overrides)) for _ in range(RUNS)]
             seconds, cpu_seconds, peak = map(statistics.median, zip(*runs, strict=True))
             print(
-                f"{suffix}, {options.rows:,} rows: {seconds:.1f} s, {cpu_seconds:.1f} s of CPU, "
+                f"{suffix}, {ROWS:,} rows: {seconds:.1f} s, {cpu_seconds:.1f} s of CPU, "
                 f"{peak:.2f} GiB",
                 flush=True,
             )

@@ -1,17 +1,13 @@
 """What an agent's turn costs the engine's process, by OpenAI's client and by `generate`."""
 
-import argparse
-import statistics
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from benchmarks.driver import Driver, started
+from benchmarks.driver import Driver, count_cpu_time, started
 from benchmarks.machine_limit import DEVICE
 from benchmarks.workloads import MODEL
 from config.load import load_config
@@ -25,10 +21,14 @@ from rollout.models.tiny_model import write_tiny_model
 from single_controller.base import Dispatch, register
 from trainer.algorithms.registry import roles_of
 from trainer.episodes.agent_setup import service_settings
+from trainer.monitoring.meter import Meter
 from workers.colocated import ColocatedWorker
 
 AGENT = Path(__file__).with_name("endpoint_agent.py")
 REPLY_TOKENS, PROMPT_TOKENS, TEMPLATE_TOKENS = 16, 64, 16
+EPISODES = 32
+TURNS = 8
+WORDS = 200  # The length of the agent's answer to each reply.
 WAYS = {"conversation.generate": False, "OpenAI's client": True}
 
 
@@ -39,13 +39,9 @@ class TimedWorker(ColocatedWorker):
     def start_engine(self, settings: EngineSettings) -> None:
         super().start_engine(settings)
         assert self.generation
-        self._engine_s = {"add": 0.0, "step": 0.0}
+        self._engine_s = Meter(add=0.0, step=0.0)
         for name in self._engine_s:
-            setattr(
-                self.generation.engine,
-                name,
-                self._timed(name, getattr(self.generation.engine, name)),
-            )
+            count_cpu_time(self.generation.engine, name, self._engine_s)
 
     @register(Dispatch.ONE_TO_ALL)
     def cpu_seconds(self) -> dict[str, float]:
@@ -60,42 +56,31 @@ class TimedWorker(ColocatedWorker):
             "rest": sum(map(time.clock_gettime, clocks)) - sum(self._engine_s.values()),
         }
 
-    def _timed(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*arguments: Any) -> Any:
-            start, result = time.thread_time(), method(*arguments)
-            self._engine_s[name] += time.thread_time() - start
-            return result
 
-        return timed
-
-
-def config_of(options: argparse.Namespace, model: str) -> Config:
-    response_tokens = options.turns * (REPLY_TOKENS + TEMPLATE_TOKENS + options.words)
+def config_of(model: str) -> Config:
+    response_tokens = TURNS * (REPLY_TOKENS + TEMPLATE_TOKENS + WORDS)
     lengths = f"max_prompt_length:{PROMPT_TOKENS},max_response_length:{response_tokens}"
     return load_config(
         [
             f"{MODEL_KEYS}.path={model}",
             f"trainer={{device:{DEVICE},n_gpus_per_node:1}}",
-            f"data={{train_files:none,{lengths},train_batch_size:{options.episodes}}}",
-            f"{ROLLOUT}.name={options.engine}",
-            f"{ROLLOUT}.agent={{path:'{AGENT}',max_processes:{options.episodes}}}",
+            f"data={{train_files:none,{lengths},train_batch_size:{EPISODES}}}",
+            f"{ROLLOUT}.name=vllm",
+            f"{ROLLOUT}.agent={{path:'{AGENT}',max_processes:{EPISODES}}}",
         ]
     ).with_values({"has_images": False})
 
 
-def measure(workers: Driver, options: argparse.Namespace, uses_endpoint: bool) -> dict[str, float]:
-    """Run one rollout.
-
-    Return its seconds, and the CPU milliseconds of the engine's process for each turn.
-    """
+def measure(workers: Driver, uses_endpoint: bool) -> list[float]:
+    """Run one rollout. Return a turn's CPU milliseconds to add its request, and for the rest."""
     tokenizer, episodes = roles_of(workers.config)["actor"].tokenizer(), []
     task = {
         "uses_endpoint": uses_endpoint,
-        "turns": options.turns,
-        "words": options.words,
+        "turns": TURNS,
+        "words": WORDS,
         "tokens": REPLY_TOKENS,
     }
-    for number in range(options.episodes):
+    for number in range(EPISODES):
         messages = [{"role": "user", "content": f"Tell me about the number {number}."}]
         prompt = Prompt(
             number, np.array(tokenizer.encode_rendered([tokenizer.render(messages)])[0])
@@ -106,60 +91,33 @@ def measure(workers: Driver, options: argparse.Namespace, uses_endpoint: bool) -
     # The engine sleeps, and forgets its cache.
     workers.with_old_log_probs(Batch.of_rows([([1], [1])]))
     workers.generator.load()
-    [before], start = workers.group.cpu_seconds(), time.perf_counter()
+    [before] = workers.group.cpu_seconds()
     batch = workers.generator.sample(episodes, sampling, "benchmark")
-    seconds, [after] = time.perf_counter() - start, workers.group.cpu_seconds()
+    [after] = workers.group.cpu_seconds()
     assert all(
-        trace.replies == options.turns and not (trace.failure or trace.branches)
-        for trace in batch.traces
+        trace.replies == TURNS and not (trace.failure or trace.branches) for trace in batch.traces
     )
-    turns = options.episodes * options.turns
-    return {"seconds": seconds} | {
-        name: 1000 * (after[name] - before[name]) / turns for name in after
-    }
-
-
-def described(figures: dict[str, float]) -> str:
-    return (
-        "{seconds:.1f} s. CPU time of the engine's process in a turn: {step:.2f} ms in its steps, "
-        "{add:.2f} ms to add the request, and {rest:.2f} ms for all else."
-    ).format(**figures)
+    return [1000 * (after[name] - before[name]) / (EPISODES * TURNS) for name in ("add", "rest")]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--engine", choices=["vllm", "hf"], default="vllm")
-    parser.add_argument("--episodes", type=int, default=256)
-    parser.add_argument("--turns", type=int, default=2)
-    parser.add_argument(
-        "--words", type=int, default=2, help="the length of the agent's answer to each reply"
-    )
-    parser.add_argument(
-        "--tiny", action="store_true", help="use a tiny random model with the same tokenizer"
-    )
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    rounds: dict[str, list[dict[str, float]]] = {way: [] for way in WAYS}
+    rounds: dict[str, list[list[float]]] = {way: [] for way in WAYS}
     with tempfile.TemporaryDirectory() as logs, tempfile.TemporaryDirectory() as tiny:
-        config = config_of(options, MODEL)
-        if options.tiny:
-            actor = roles_of(config)["actor"]
-            write_tiny_model(actor.folder(weights=False), actor.model, Path(tiny), actor.auto_class)
-            config = config_of(options, tiny)
+        actor = roles_of(config_of(MODEL))["actor"]
+        write_tiny_model(actor.folder(weights=False), actor.model, Path(tiny), actor.auto_class)
+        config = config_of(tiny)
         with started(config, Path(logs), TimedWorker) as workers:
             workers.generator.start_agents(service_settings(config, None))
-            first = measure(workers, options, uses_endpoint=True)
-            print(
-                f"The first rollout, which starts the agents' processes: {described(first)}",
-                flush=True,
-            )
-            for _ in range(options.rounds):
+            measure(workers, uses_endpoint=True)  # This starts the agents' processes.
+            for _ in range(3):
                 for way, uses_endpoint in WAYS.items():
-                    rounds[way].append(measure(workers, options, uses_endpoint))
-                    print(f"Through {way}: {described(rounds[way][-1])}", flush=True)
+                    rounds[way].append(measure(workers, uses_endpoint))
     for way, results in rounds.items():
-        medians = {name: statistics.median(result[name] for result in results) for name in first}
-        print(f"The medians through {way}: {described(medians)}")
+        add, rest = np.median(results, axis=0)
+        print(
+            f"Through {way}, a turn takes {add:.2f} ms of CPU time to add the request, and "
+            f"{rest:.2f} ms for all else outside the engine's steps."
+        )
 
 
 if __name__ == "__main__":

@@ -1,9 +1,7 @@
 """Time Tandem's generation and plain vLLM's on the same requests, in turns."""
 
-import argparse
 import multiprocessing
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -25,6 +23,7 @@ from rollout.engines.base import Sampling
 from rollout.engines.vllm.arguments import CPU_BLOCK_TOKENS
 from rollout.episodes import Episode
 
+RESPONSE_TOKENS = 48
 Generate = Callable[[Array, int], object]
 
 
@@ -85,13 +84,6 @@ def serve(side: str, orders: Connection) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--workloads", nargs="+", choices=PROMPT_TOKENS, default=list(PROMPT_TOKENS)
-    )
-    parser.add_argument("--tokens", type=int, default=128, help="of every response")
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
     context = multiprocessing.get_context("spawn")
     random = np.random.default_rng(0)
     pipes: dict[str, Connection] = {}
@@ -100,10 +92,8 @@ def main() -> None:
         pipes[side].send((prompts, tokens))
         return pipes[side].recv()
 
-    def new_prompts(workload: str) -> Array:
-        return random.integers(
-            VOCABULARY, size=(PROMPTS_PER_STEP, PROMPT_TOKENS[workload]), dtype=np.int32
-        )
+    def new_prompts() -> Array:
+        return random.integers(VOCABULARY, size=(PROMPTS_PER_STEP, PROMPT_TOKENS), dtype=np.int32)
 
     for side in SIDES:
         start, (pipes[side], theirs) = time.perf_counter(), context.Pipe()
@@ -112,16 +102,14 @@ def main() -> None:
         ):
             context.Process(target=serve, args=(side, theirs)).start()
         theirs.close()  # Now a side that fails raises here.
-        seconds(side, new_prompts("dense"), 4)
+        seconds(side, new_prompts(), 4)
         print(f"{side} took {time.perf_counter() - start:.0f} s to start and warm up.", flush=True)
-    for workload in options.workloads:
-        batches = [new_prompts(workload) for _ in range(options.rounds)]
-        rounds = [[seconds(side, prompts, options.tokens) for side in SIDES] for prompts in batches]
-        ours, plain = map(statistics.median, zip(*rounds, strict=True))
-        print(
-            f"{workload}: Tandem takes {ours:.1f} s and plain vLLM {plain:.1f} s, "
-            f"{plain / ours:.2f} times as long."
-        )
+    batches = [new_prompts() for _ in range(3)]
+    rounds = [[seconds(side, prompts, RESPONSE_TOKENS) for side in SIDES] for prompts in batches]
+    ours, plain = np.median(rounds, axis=0)
+    print(
+        f"Tandem takes {ours:.1f} s and plain vLLM {plain:.1f} s, {plain / ours:.2f} times as long."
+    )
     for pipe in pipes.values():
         pipe.send(None)
 

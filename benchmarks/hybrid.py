@@ -1,20 +1,19 @@
 """Time a small Qwen3.5's update on `long-prompt`: packed, and row by row on stock layers."""
 
-import argparse
-import functools
-import statistics
 import tempfile
 from pathlib import Path
 
 import transformers as tf
 
-from benchmarks.compile_speed import random_batch
+from benchmarks.compile_speed import RESPONSE_LENGTHS
 from benchmarks.machine_limit import DEVICE
-from benchmarks.random_model import write_random_model
-from benchmarks.techniques import BUILTIN, seconds_of, workers_with
+from benchmarks.random_model import random_batch, write_random_model
+from benchmarks.techniques import BUILTIN, compare_updates, workers_with
+from benchmarks.workloads import SAMPLES_PER_PROMPT
 from config.schema import MODEL
 from single_controller.ray import connect
 
+PROMPT_TOKENS = 670
 # This is Qwen3.5-0.8B at half its width and a third of its depth, with a small vocabulary.
 ARCHITECTURE = tf.Qwen3_5TextConfig(
     vocab_size=16384,
@@ -30,11 +29,9 @@ ARCHITECTURE = tf.Qwen3_5TextConfig(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--prompts", type=int, default=1, help="a step of the workload has 8")
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    batch = random_batch("long-prompt", options.prompts, ARCHITECTURE.vocab_size)
+    batch = random_batch(
+        ARCHITECTURE.vocab_size, 1, SAMPLES_PER_PROMPT, PROMPT_TOKENS, RESPONSE_LENGTHS
+    )
     unpacked: dict[str, object] = {
         "workers.models.sharded_model.enable_packing": lambda *_: "it is turned off"
     }
@@ -46,17 +43,7 @@ def main() -> None:
             workers_with(overrides, unpacked) as by_row,
             workers_with(overrides, {}) as packed,
         ):
-            updates = [
-                functools.partial(workers.update_actor, batch, lr=0) for workers in (by_row, packed)
-            ]
-            # The first warms up.
-            _, *rounds = [list(map(seconds_of, updates)) for _ in range(options.rounds + 1)]
-    before, after = map(statistics.median, zip(*rounds, strict=True))
-    print(
-        "One row at a time and packed, by round:",
-        ", ".join(f"{one:.1f} and {other:.1f} s" for one, other in rounds),
-    )
-    print(f"The medians are {before:.1f} and {after:.1f} s: {before / after:.2f} times as fast.")
+            compare_updates({"One row at a time": (by_row, batch), "packed": (packed, batch)})
 
 
 if __name__ == "__main__":

@@ -35,7 +35,6 @@ def main() -> None:
     parser.add_argument(
         "--gsm8k", type=Path, help="a folder with GSM8K's train.jsonl, instead of the hub"
     )
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-6, 1e-5, 1e-4, 1e-3])
     options = parser.parse_args()
     folder = model_folder(MODEL, "The model")
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -58,7 +57,7 @@ def main() -> None:
             for name, layer in adapted.base_model.model.named_modules()
             if hasattr(layer, "lora_B")
         }
-        for rate in options.rates:
+        for rate in (1e-6, 1e-5, 1e-4, 1e-3):
             for up in (layer.lora_B["default"].weight for layer in layers.values()):
                 up.copy_(-rate * up.grad.sign())  # Adam's first step.
             change = log_probs(adapted, held_out) - before

@@ -35,10 +35,3 @@ def memory_bandwidth() -> float:
         * source.nbytes
         / min(timeit.repeat(lambda: target.copy_(source)[0].item(), number=1, repeat=20))
     )
-
-
-if __name__ == "__main__":
-    print(
-        f"{matmul_flops() / 1e9:.0f} GFLOP/s in {PRECISION} on {DEVICE}, and "
-        f"{memory_bandwidth() / 1e9:.0f} GB/s"
-    )

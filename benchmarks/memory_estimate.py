@@ -5,7 +5,6 @@ chunks are a GPU's. It also counts the bytes that a rank hands to the collective
 tokens choose their experts at random.
 """
 
-import argparse
 import functools
 import tempfile
 from collections.abc import Iterator
@@ -88,8 +87,6 @@ def compare(case: Case) -> tuple[Bytes, Bytes]:
             f"{MODEL}.path={folder}",
             f"{MODEL}.enable_gradient_checkpointing={case.checkpointing}",
             *case.overrides,
-        ]
-        line += [
             f"{ACTOR}.ppo_max_token_len_per_gpu={case.tokens}",
             "data.train_files=none",
             "algorithm.adv_estimator=grpo",
@@ -159,14 +156,13 @@ def _tracked(config: Config, hardware: Hardware, shape: Shape, tokens: int) -> B
         stack.enter_context(
             mock.patch.object(sharded_model.ShardedModel, "non_finite_weight", return_value=None)
         )
-        probes = {"check_head": mock.Mock(), "uses_every_layer": mock.Mock(return_value=True)}
-        # A GPU does not have them.
-        stack.enter_context(mock.patch.object(sharded_model, "use_eager_layers"))
         stack.enter_context(
             mock.patch.multiple(
                 sharded_model,
+                check_head=mock.Mock(),
+                uses_every_layer=mock.Mock(return_value=True),
                 enable_packing=lambda model, *_: model.use_kernel(varlen_kernel),
-                **probes,
+                use_eager_layers=mock.Mock(),  # A GPU does not have them.
             )
         )
         device = Device(torch.device("cpu"), torch.bfloat16, hardware.memory)
@@ -208,15 +204,14 @@ def _tracked(config: Config, hardware: Hardware, shape: Shape, tokens: int) -> B
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "cases", type=int, nargs="*", default=range(len(CASES)), help="by number; all by default"
-    )
-    for case in (CASES[number] for number in parser.parse_args().cases):
+    for case in CASES:
         estimated, tracked = compare(case)
-        memory = f"{estimated.memory / GIB:.1f} GiB estimated, {tracked.memory / GIB:.1f} tracked"
-        sent = f"sends {estimated.sent / GIB:.1f} GiB estimated, {tracked.sent / GIB:.1f} counted"
-        print(f"{case}: {memory}: {estimated.memory / tracked.memory - 1:+.1%}; {sent}", flush=True)
+        print(
+            f"{case}: {estimated.memory / GIB:.1f} GiB estimated, {tracked.memory / GIB:.1f} "
+            f"tracked: {estimated.memory / tracked.memory - 1:+.1%}; sends "
+            f"{estimated.sent / GIB:.1f} GiB estimated, {tracked.sent / GIB:.1f} counted",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -1,13 +1,15 @@
-"""Model folders with random weights and a tokenizer of one token per byte, made offline."""
+"""Random batches, and models with random weights and a token for each byte, made offline."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from rollout.batch import Batch
 from rollout.models.meta_model import build_meta_model, stored_tensors
 from workers.checkpoint.export import write_model
 
@@ -52,3 +54,19 @@ def write_random_model(architecture: Any, folder: Path, device: str) -> Path:
 
     write_model(weights(), describe, folder)
     return folder
+
+
+def random_batch(
+    vocabulary: int, prompts: int, samples: int, prompt_length: int, lengths: range, seed: int = 0
+) -> Batch:
+    """Return random tokens and advantages. An update's time does not depend on what they say."""
+    random = np.random.default_rng(seed)
+    rows = [
+        (prompt, random.integers(vocabulary, size=length).tolist())
+        for prompt in random.integers(vocabulary, size=(prompts, prompt_length)).tolist()
+        for length in random.integers(lengths.start, lengths.stop, samples)
+    ]
+    batch = Batch.of_rows(rows)
+    return batch.with_columns(
+        advantages=batch.spread(random.normal(size=len(batch))).astype(np.float32)
+    )

@@ -39,10 +39,9 @@ def lengthened(run: Path, steps: int, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, help="a run folder, such as the demo's")
-    parser.add_argument("--steps", type=int, default=10_000)
-    options = parser.parse_args()
+    run = parser.parse_args().run
     with tempfile.TemporaryDirectory() as name:
-        lengthened(options.run, options.steps, folder := Path(name))
+        lengthened(run, 10_000, folder := Path(name))
         start = time.perf_counter()
         report.main([name])
         print(

@@ -1,6 +1,5 @@
 """The gap between the engine's and trainer's bf16 log-probs, with and without routing replay."""
 
-import argparse
 import tempfile
 from pathlib import Path
 
@@ -19,28 +18,17 @@ PROMPTS, SAMPLES, TOKENS = 8, 4, 64
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--engine", choices=["vllm", "hf"], default="vllm")
-    parser.add_argument("--model", help="a mixture of experts; by default a small random one")
-    parser.add_argument("--device", default="cpu")
-    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        model = options.model or write_random_model(
-            SHAPES["tiny experts"], Path(folder, "model"), options.device
-        )
+        model = write_random_model(SHAPES["tiny experts"], Path(folder, "model"), "cpu")
         line = [
             f"{MODEL}.path={model}",
-            f"{ROLLOUT}.name={options.engine}",
+            f"{ROLLOUT}.name=vllm",
             f"{ACTOR}.router_replay.mode=R3",
-        ]
-        line += [
             "data.train_files=none",
             f"data.max_prompt_length={TOKENS}",
             f"data.max_response_length={TOKENS}",
-        ]
-        line += [
             "trainer.launcher=local",
-            f"trainer.device={options.device}",
+            "trainer.device=cpu",
             "trainer.precision=bf16",
         ]
         with started(load_config([*line, "algorithm.adv_estimator=grpo"]), Path(folder)) as workers:

@@ -95,8 +95,8 @@ def main() -> None:
     layouts = {mode: options.generating if mode == "separate_async" else 0 for mode in MODES}
     call_s = ray_call_seconds()
     print(f"A call through Ray costs the driver {1000 * call_s:.2f} ms.")
-    line = [f"data={{train_batch_size:{options.prompts},max_response_length:{LONGEST}}}"]
-    line += [
+    line = [
+        f"data={{train_batch_size:{options.prompts},max_response_length:{LONGEST}}}",
         f"{ROLLOUT}={{n:{options.samples},max_num_seqs:{MOST_SEQUENCES}}}",
         f"trainer.total_training_steps={options.steps}",
     ]

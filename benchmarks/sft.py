@@ -29,17 +29,12 @@ def run_tandem(splits: Splits, budget: int) -> Run:
         line = [
             f"data.train_files={folder}/train.parquet",
             f"data.train_batch_size={SFT_EXAMPLES_PER_STEP}",
-        ]
-        line += [
             f"data.max_token_len_per_gpu={budget}",
             "data.shuffle=false",
             f"optim.lr={SFT_RATE}",
-        ]
-        line += [f"model.path={MODEL}", "model.enable_gradient_checkpointing=false"]
-        line += [
-            f"trainer={{device:{DEVICE},precision:{PRECISION},n_gpus_per_node:1,total_epochs:1,save_freq:0}}"
-        ]
-        line += [
+            f"model.path={MODEL}",
+            "model.enable_gradient_checkpointing=false",
+            f"trainer={{device:{DEVICE},precision:{PRECISION},n_gpus_per_node:1,total_epochs:1,save_freq:0}}",
             f"trainer.default_local_dir={folder}",
             f"trainer.plugins='{Path(__file__).with_name('stopwatch.py')}'",
         ]

@@ -308,9 +308,11 @@ def simulate(overrides: list[str], devices: int, speeds: Speeds, lengths: Length
         options = [
             f"data.train_files={folder}/train.json",
             f"{ACTOR}.ppo_max_token_len_per_gpu=32768",
+            "trainer.logger=[]",
+            f"{ROLLOUT}.name=hf",
+            "trainer.model_check=skip",
+            "actor_rollout_ref.model.override_config.max_position_embeddings=1000000",
         ]
-        options += ["trainer.logger=[]", f"{ROLLOUT}.name=hf", "trainer.model_check=skip"]
-        options += ["actor_rollout_ref.model.override_config.max_position_embeddings=1000000"]
         config = load_config([*tandem_overrides("dense", folder), *options, *overrides])
         numbers = range(config.data.train_batch_size)
         (folder / "train.json").write_text(

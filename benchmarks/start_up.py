@@ -1,6 +1,5 @@
 """The time from the demo's command to its first scored token, for each launcher and engine."""
 
-import argparse
 import itertools
 import statistics
 import subprocess
@@ -37,10 +36,7 @@ def seconds_to_first_token(launcher: str, engine: str, folder: str) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--engines", nargs="+", default=["hf", "vllm"])
-    parser.add_argument("--rounds", type=int, default=3)
-    options, times = parser.parse_args(), defaultdict(list)
+    times = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         prepare = [
             sys.executable,
@@ -51,9 +47,7 @@ def main() -> None:
             "data/arithmetic",
         ]
         subprocess.run(prepare, cwd=folder, check=True, capture_output=True)
-        for _, launcher, engine in itertools.product(
-            range(options.rounds), ("local", "ray"), options.engines
-        ):
+        for _, launcher, engine in itertools.product(range(3), ("local", "ray"), ("hf", "vllm")):
             times[launcher, engine].append(seconds_to_first_token(launcher, engine, folder))
     for (launcher, engine), own in times.items():
         print(

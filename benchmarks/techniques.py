@@ -53,6 +53,20 @@ def seconds_of(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def compare_updates(sides: dict[str, tuple[Driver, Batch]]) -> list[float]:
+    """Time two sides' updates in turns, print medians of three, and return round one."""
+    updates = [
+        functools.partial(workers.update_actor, rows, lr=0) for workers, rows in sides.values()
+    ]
+    # The first round may compile, and in the second the heaps still grow.
+    first, _, *rounds = [list(map(seconds_of, updates)) for _ in range(5)]
+    before, after = np.median(rounds, axis=0)
+    print(
+        f"{' and '.join(sides)}: {before:.1f} and {after:.1f} s, {before / after:.2f} times as fast."
+    )
+    return first
+
+
 def time_generation(episodes: list[Episode], sampling: Sampling) -> Batch:
     variants: dict[str, tuple[list[str], dict[str, object]]] = {
         "the built-in engine": ([BUILTIN], {}),

@@ -7,7 +7,6 @@ and products of two and of three digits, which the model rarely or never gets ri
 greedy, on held-out rows of the first kind.
 """
 
-import argparse
 import itertools
 import math
 import random
@@ -42,7 +41,6 @@ class Result(NamedTuple):
     tokens: float
     final_accuracy: float
     tokens_per_step: float
-    seconds_per_step: float
 
 
 def task(seed: int) -> Splits:
@@ -88,17 +86,12 @@ def result_of(run: Run) -> Result:
         needed[1],
         points[-1][0],
         statistics.mean(tokens[1:]),
-        statistics.mean(seconds[1:]),
     )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
-    options = parser.parse_args()
-    results: dict[str, list[Result]] = {side: [] for side in options.sides}
-    for seed, side in itertools.product(options.seeds, options.sides):
+    results: dict[str, list[Result]] = {side: [] for side in SIDES}
+    for seed, side in itertools.product((1, 2, 3), SIDES):
         steps, every, overrides = SIDES[side]
         steps *= STEPS_FACTOR
         if side == "trl":

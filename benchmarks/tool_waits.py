@@ -1,6 +1,5 @@
 """Whether generation goes on while tools wait: long-tailed delays, against two lower bounds."""
 
-import argparse
 import tempfile
 import time
 from pathlib import Path
@@ -26,30 +25,18 @@ SAMPLING = Sampling(400, stop_ids=tuple(range(0, 49152, 12)))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--engine", choices=["vllm", "hf"], default="vllm")
-    parser.add_argument(
-        "--median-delays", type=float, nargs="+", default=[0.5, 2], help="in seconds"
-    )
-    options = parser.parse_args()
     line = [
         f"{MODEL_KEYS}.path={MODEL}",
         "data.train_files=none",
         "data.max_prompt_length=32",
         f"trainer.device={DEVICE}",
-    ]
-    line += [
-        f"{ROLLOUT}.name={options.engine}",
+        f"{ROLLOUT}.name=vllm",
         f"{ROLLOUT}.agent.path='{AGENT}'",
         "trainer.n_gpus_per_node=1",
+        f"{ROLLOUT}.multi_turn.function_tool_path='{AGENT.with_name('long_tail_agent.py')}'",
+        f"data.train_batch_size={EPISODES}",
     ]
-    config = load_config(
-        [
-            *line,
-            f"{ROLLOUT}.multi_turn.function_tool_path='{AGENT}'",
-            f"data.train_batch_size={EPISODES}",
-        ]
-    )
+    config = load_config(line)
     with tempfile.TemporaryDirectory() as logs, started(config, Path(logs)) as workers:
         workers.generator.start_agents(service_settings(config, [{"function": {"name": "wait"}}]))
         prompts = [
@@ -78,7 +65,7 @@ def main() -> None:
         tail = np.random.default_rng(0).lognormal(size=(EPISODES, TURNS - 1))
         seconds(0 * tail, [0, 1])
         pure = seconds(0 * tail, range(EPISODES))
-        for median in options.median_delays:
+        for median in (0.5, 2):
             slowest = seconds(median * tail, [int(tail.sum(1).argmax())])
             whole = seconds(median * tail, range(EPISODES))
             print(

@@ -14,6 +14,7 @@ from torch import Tensor
 from benchmarks.driver import Driver, started
 from benchmarks.gpu import machine
 from benchmarks.gpu.stock import StockUpdate
+from benchmarks.random_model import random_batch
 from benchmarks.shapes import SHAPES
 from config.load import load_config
 from config.schema import ACTOR, MODEL, ROLLOUT
@@ -45,16 +46,12 @@ class Case:
     tokens: int | None = None
 
     def batch(self, seed: int = 0) -> Batch:
-        random, vocabulary = np.random.default_rng(seed), SHAPES[self.shape].vocab_size
-        shortest, rows = min(self.shortest_response, self.longest_response), []
-        for prompt in random.integers(vocabulary, size=(self.prompts, self.prompt_length)).tolist():
-            lengths = random.integers(shortest, self.longest_response + 1, self.samples)
-            rows += [
-                (prompt, random.integers(vocabulary, size=length).tolist()) for length in lengths
-            ]
-        batch = Batch.of_rows(rows)
-        return batch.with_columns(
-            advantages=batch.spread(random.normal(size=len(batch))).astype(np.float32)
+        lengths = range(
+            min(self.shortest_response, self.longest_response), self.longest_response + 1
+        )
+        vocabulary = SHAPES[self.shape].vocab_size
+        return random_batch(
+            vocabulary, self.prompts, self.samples, self.prompt_length, lengths, seed
         )
 
 
