@@ -131,11 +131,9 @@ def _random_traffic(
     return sent, sent, chosen.size
 
 
-def _without_weights(network: Any, folder: Path) -> Iterator[torch.nn.Module]:
-    yield from (
-        part for part in list(network.modules()) if type(part).__name__ in network._no_split_modules
-    )
-    yield network
+def _without_weights(network: Any, folder: Path, adapter: Any) -> Iterator[torch.nn.Module]:
+    for part in [*loading.blocks_of(network), network]:
+        yield adapter.attach(part) if adapter else part
 
 
 def _tracked(config: Config, hardware: Hardware, shape: Shape, tokens: int) -> Bytes:
@@ -146,7 +144,7 @@ def _tracked(config: Config, hardware: Hardware, shape: Shape, tokens: int) -> B
         stack.enter_context(
             mock.patch("workers.roles.model_folder", lambda path, *_, **__: Path(path))
         )
-        stack.enter_context(mock.patch.object(loading, "_fill", _without_weights))
+        stack.enter_context(mock.patch.object(loading, "loaded_parts", _without_weights))
         stack.enter_context(
             mock.patch.object(
                 parallel, "agree_on_traffic", functools.partial(_random_traffic, shape)

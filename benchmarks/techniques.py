@@ -62,7 +62,8 @@ def compare_updates(sides: dict[str, tuple[Driver, Batch]]) -> list[float]:
     first, _, *rounds = [list(map(seconds_of, updates)) for _ in range(5)]
     before, after = np.median(rounds, axis=0)
     print(
-        f"{' and '.join(sides)}: {before:.1f} and {after:.1f} s, {before / after:.2f} times as fast."
+        f"{' and '.join(sides)}: {before:.1f} and {after:.1f} s, {before / after:.2f} times "
+        "as fast."
     )
     return first
 
