@@ -343,10 +343,6 @@ class Batch:
             extras={}, **{name: None for name in OPTIONAL_COLUMNS if name not in names}
         )
 
-    def without_kept_sets(self) -> Self:
-        """Return the rows without their largest column, for a reader that computes no log-probs."""
-        return self.with_columns(kept_sets=None)
-
     def without_images(self) -> Self:
         prompts = {
             group_id: replace(prompt, image_inputs=()) for group_id, prompt in self.prompts.items()

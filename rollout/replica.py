@@ -46,7 +46,7 @@ class Slice:
 
 @dataclass
 class EngineWork:
-    """What engines have done in some period. `+=` adds that of another engine or period."""
+    """What engines have done in some period. `+` adds that of another engine or period."""
 
     seconds: float = 0
     steps: int = 0
@@ -55,12 +55,13 @@ class EngineWork:
     """The lowest of the slices' median times for a step, which is about the latency of one
     token."""
 
-    def __iadd__(self, other: "EngineWork") -> "EngineWork":
-        self.seconds += other.seconds
-        self.steps += other.steps
-        self.tokens += other.tokens
-        self.quickest_step_s = min(self.quickest_step_s, other.quickest_step_s)
-        return self
+    def __add__(self, other: "EngineWork") -> "EngineWork":
+        return EngineWork(
+            self.seconds + other.seconds,
+            self.steps + other.steps,
+            self.tokens + other.tokens,
+            min(self.quickest_step_s, other.quickest_step_s),
+        )
 
 
 @dataclass(frozen=True)

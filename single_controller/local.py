@@ -118,13 +118,12 @@ class _FinishedCall:
 
 def _single_rank_variables(folder: str) -> dict[str, str]:
     """Return the environment variables that a Ray worker would get as the only rank."""
-    threads = os.environ.get("OMP_NUM_THREADS") or str(usable_cores())
     return {
         **dict.fromkeys(("RANK", "LOCAL_RANK", "MASTER_PORT"), "0"),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), "1"),
         **dict.fromkeys(("MASTER_ADDR", "VLLM_HOST_IP"), LOOPBACK),
         **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
-        "OMP_NUM_THREADS": threads,
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(usable_cores()),
         "TANDEM_STORE_FILE": f"{folder}/store",
     }
 

@@ -120,10 +120,9 @@ class TrainingWorker:
         """
         actor, host = self.learners[ACTOR_ROLE], self._host
         links = {index: link for index, link in self._links.items() if index in replicas}
-        weights = actor.model.full_weights(checkpoint_names)
         return send(
             links,
-            weights,
+            actor.model.full_weights(checkpoint_names),
             actor.version,
             bucket_bytes,
             host.device.torch_device,

@@ -98,7 +98,7 @@ def send(
         send_tensor(torch.tensor(encoded, dtype=torch.uint8, device=device))
 
     send_header(version)
-    for bucket in _buckets(weights, bucket_bytes if links else 0):
+    for bucket in buckets(weights, bucket_bytes if links else 0):
         if links:
             entries, buffer = _packed(bucket, device)
             send_header(entries)
@@ -107,25 +107,26 @@ def send(
     return failures
 
 
-def _buckets(weights: Weights, limit: int) -> Iterator[list[tuple[str, Tensor]]]:
-    bucket: list[tuple[str, Tensor]] = []
+def buckets(weights: Weights, limit: int) -> Iterator[dict[str, Tensor]]:
+    """Group the weights into at most `limit` bytes each. A larger tensor stays by itself."""
+    bucket: dict[str, Tensor] = {}
     size = 0
     for name, tensor in weights:
         if bucket and size + tensor.nbytes > limit:
             yield bucket
-            bucket, size = [], 0
-        bucket.append((name, tensor))
+            bucket, size = {}, 0
+        bucket[name] = tensor
         size += _aligned(tensor.nbytes)
     if bucket:
         yield bucket
 
 
-def _packed(bucket: list[tuple[str, Tensor]], device: torch.device) -> tuple[list[Any], Tensor]:
+def _packed(bucket: dict[str, Tensor], device: torch.device) -> tuple[list[Any], Tensor]:
     """Return a bucket's header and its buffer."""
-    size = sum(_aligned(tensor.nbytes) for _, tensor in bucket)
+    size = sum(_aligned(tensor.nbytes) for tensor in bucket.values())
     buffer = torch.empty(size, dtype=torch.uint8, device=device)
     entries, start = [], 0
-    for name, tensor in bucket:
+    for name, tensor in bucket.items():
         end = start + tensor.nbytes
         buffer[start:end].view(tensor.dtype).view(tensor.shape).copy_(tensor)
         entries.append((name, str(tensor.dtype).removeprefix("torch."), tensor.shape, start, end))

@@ -86,9 +86,7 @@ def run_backbone(
             **pixel_inputs(image_inputs, spec.images, input_ids.device), return_dict=True
         )
         mask = torch.zeros_like(input_ids, dtype=torch.bool)
-        places = torch.from_numpy(
-            np.concatenate([image_input.places for image_input in image_inputs])
-        )
+        places = torch.from_numpy(np.concatenate([image.places for image in image_inputs]))
         # A rank may hold a slice of the packed sequence.
         is_local = (places >= 0) & (places < input_ids.numel())
         mask.view(-1)[places[is_local]] = True

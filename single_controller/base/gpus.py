@@ -30,13 +30,12 @@ class GpuInfo:
             if spec and spec.origin
             else {}
         )
-        devices = len(list(Path("/dev").glob("nvidia[0-9]*")))
         return GpuInfo(
             torch.get("__version__", "(missing)"),
             torch.get("cuda"),
             _driver_cuda(),
-            devices,
-            variables.get("CUDA_VISIBLE_DEVICES"),
+            devices=len(list(Path("/dev").glob("nvidia[0-9]*"))),
+            visible=variables.get("CUDA_VISIBLE_DEVICES"),
         )
 
     @property

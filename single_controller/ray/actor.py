@@ -55,14 +55,13 @@ class WorkerActor:
         gpu = next(
             (int(gpu) for gpu in context.get_accelerator_ids().get("GPU", []) if gpu.isdigit()), 0
         )
-        cores = int(min(usable_cores(), node["Resources"].get("CPU", math.inf)))
         return Location(
             socket.gethostname(),
             node["NodeManagerAddress"],
             node["NodeID"],
             gpu,
             os.getpid(),
-            cores,
+            cores=int(min(usable_cores(), node["Resources"].get("CPU", math.inf))),
         )
 
     def rendezvous(self) -> dict[str, str]:

@@ -70,7 +70,10 @@ def connect(**ray_init: Any) -> Iterator[None]:
             else:
                 cleanup.callback(ray.shutdown)
                 _join(address, options)
-                _reinstall_stop_handlers()
+                # Ray's core has put its crash handler before Python's, and a second SIGTERM in it
+                # can be fatal.
+                for number in _own_signals():
+                    signal.signal(number, signal.getsignal(number))
         yield
 
 
@@ -89,15 +92,6 @@ def _deferring_stop_signals() -> Iterator[None]:
             signal.signal(number, handler)
         for number in received:
             signal.raise_signal(number)
-
-
-def _reinstall_stop_handlers() -> None:
-    """Replace the crash handler that Ray's core has put before Python's.
-
-    A second SIGTERM in it can be fatal.
-    """
-    for number in _own_signals():
-        signal.signal(number, signal.getsignal(number))
 
 
 def _own_signals() -> tuple[signal.Signals, ...]:

@@ -76,11 +76,13 @@ def stall_error(
         f"\nThe Python stack of rank(s) {ranks}:\n{stack}"
         for stack, ranks in ranks_by_stack.items()
     )
-    message = (
+    return WorkerError(
         f"No progress in {phase} for {monitor.timeout.seconds:g} s ({monitor.timeout.key}). "
-        f"{who}{stacks}"
+        f"{who}{stacks}",
+        stalled[0],
+        phase,
+        Fault.PROCESS,
     )
-    return WorkerError(message, stalled[0], phase, Fault.PROCESS)
 
 
 def _describe_rank(rank: int, location: Location) -> str:

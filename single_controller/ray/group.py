@@ -222,9 +222,8 @@ class RayWorkerGroup(WorkerGroup):
                 "LOCAL_WORLD_SIZE": str(local_size),
             }
             variables = {**defaults, **withheld, **worker_env, **identity, **rendezvous}
-            log_file, channel = self._log_file(rank), self._monitor.channel
             calls[rank] = actor.set_up.remote(
-                variables, Path.cwd(), log_file, channel, remembered()
+                variables, Path.cwd(), self._log_file(rank), self._monitor.channel, remembered()
             )
         self._collect("start-up", calls)
 

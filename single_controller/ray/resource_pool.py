@@ -94,11 +94,11 @@ class RayResourcePool:
                 if remaining_s > 1 and time.monotonic() > logged_at + LOG_INTERVAL_S:
                     logged_at = time.monotonic()
                     log.info("Waiting for devices. %s %s", self._status(), self._causes())
-            fix = f"Change {self.keys}"
-            fix += ", or set trainer.device=cpu to train without GPUs." if self.use_gpu else "."
+            or_cpu = ", or set trainer.device=cpu to train without GPUs" if self.use_gpu else ""
             waited = "" if is_impossible else f" after {timeout_s:g} s ({WAIT_KEY})"
             raise MissingDevicesError(
-                f"Devices are missing{waited}. {self._status()} {self._causes()} {fix}"
+                f"Devices are missing{waited}. {self._status()} {self._causes()} "
+                f"Change {self.keys}{or_cpu}."
             )
         except BaseException:
             # A request that stays would be granted later, and hold devices that nobody uses.
@@ -114,11 +114,10 @@ class RayResourcePool:
             f"{free.get(node['NodeID'], {}).get(kind, 0):g} of them free"
             for node in live_nodes()
         ]
-        wanted = (
-            f"{self.world_size} {'GPU' if self.use_gpu else 'worker'}(s) on "
-            f"{len(self.process_on_nodes)} node(s)"
+        return (
+            f"Wanted {self.world_size} {'GPU' if self.use_gpu else 'worker'}(s) on "
+            f"{len(self.process_on_nodes)} node(s); found {'; '.join(found)}."
         )
-        return f"Wanted {wanted}; found {'; '.join(found)}."
 
     def _causes(self) -> str:
         """Explain why the cluster cannot grant the pool."""
@@ -128,13 +127,16 @@ class RayResourcePool:
             node for node in nodes if self.use_gpu and node["Resources"].get("GPU", 0) < per_node
         ]
         if (absent := len(self.process_on_nodes) - len(nodes)) > 0:
-            fix = "Check `ray start` on each, its address and its token."
             if _is_private():
-                fix = (
-                    "This Ray is Tandem's own. To use a cluster, set RAY_ADDRESS=auto or use `ray "
-                    "job submit`."
+                causes.append(
+                    f"{absent} node(s) have not joined. This Ray is Tandem's own. To use a "
+                    "cluster, set RAY_ADDRESS=auto or use `ray job submit`."
                 )
-            causes.append(f"{absent} node(s) have not joined. {fix}")
+            else:
+                causes.append(
+                    f"{absent} node(s) have not joined. Check `ray start` on each, its address and "
+                    "its token."
+                )
         elif len(nodes) - len(lacking) >= len(self.process_on_nodes):
             return "Another job holds the rest, or this one does: see `ray status`."
         for node in lacking:

@@ -49,7 +49,7 @@ def test_any_rows_in_any_order_are_packed_with_their_own_sets(seed):
 
     order = random.permutation(len(batch))[: random.integers(4, len(batch))]
     by_row = batch.split(mask)
-    plain = batch.take(order[:1]).without_kept_sets()
+    plain = batch.take(order[:1]).with_columns(kept_sets=None)
     rows = Batch.concat([plain, batch.take(order[1:3]).only(), batch.take(order[3:])])
     row_masks = [np.ones_like(by_row[order[0]]), *(by_row[row] for row in order[1:])]
     expected = np.concatenate(row_masks)[rows.mask]

@@ -126,7 +126,7 @@ class Model:
         if len(set(batch.ids.tolist())) < len(batch):  # Prompts and outputs are found by id.
             raise UserError(f"Rows for the {self.name} share an id. Give each group its own.")
         # The kept sets are the largest column, and only log-probs need them.
-        rows = batch if self.role.kind == "policy" else batch.without_kept_sets()
+        rows = batch if self.role.kind == "policy" else batch.with_columns(kept_sets=None)
         return self._planner.plan(self.name, rows, is_update=self.update is not None)
 
     def _for_all_ranks(self, *arguments: Any) -> list[list[Any]]:

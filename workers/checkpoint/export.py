@@ -2,21 +2,19 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import Tensor
 
 from tandem_internal.paths import temporary_path
+from workers.weight_link import Weights, buckets
 
 SHARD_BYTES = 2**31
 
 
-def write_model(
-    weights: Iterable[tuple[str, Tensor]], describe: Callable[[Path], None], target: Path
-) -> None:
+def write_model(weights: Weights, describe: Callable[[Path], None], target: Path) -> None:
     """Write a model's folder atomically: `target` appears only once it is complete.
 
     `describe` adds everything but the weights to the folder that it is given. A failed write
@@ -35,10 +33,12 @@ def write_model(
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+def _write_weights(weights: Weights, folder: Path) -> None:
+    # safetensors refuses views that share their memory, as split experts do.
+    copies = ((name, tensor.to("cpu", copy=True).contiguous()) for name, tensor in weights)
     weight_map: dict[str, str] = {}
     size = 0
-    for number, shard in enumerate(_shards(weights), start=1):
+    for number, shard in enumerate(buckets(copies, SHARD_BYTES), start=1):
         file = f"model-{number:05d}.safetensors"
         save_file(shard, folder / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(shard, file)
@@ -49,21 +49,3 @@ def _write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     else:
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-
-
-def _shards(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """Group the weights into files of at most `SHARD_BYTES`.
-
-    A larger tensor gets a file to itself.
-    """
-    shard: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in weights:
-        if shard and size + tensor.nbytes > SHARD_BYTES:
-            yield shard
-            shard, size = {}, 0
-        # It is copied because safetensors refuses views that share their memory, as split experts
-        # do.
-        shard[name] = tensor.to("cpu", copy=True).contiguous()
-        size += tensor.nbytes
-    yield shard

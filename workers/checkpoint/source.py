@@ -18,11 +18,10 @@ from transformers.core_model_loading import (
 from config.schema import PolicyModelConfig
 from rollout.models.files import description_files
 from rollout.models.meta_model import read_architecture, stored_tensors
+from rollout.models.specs import Weights
 from rollout.tokenizer import Tokenizer
 from workers.models.loading import block_number
 from workers.models.weight_files import LoaderRules, WeightFiles
-
-Weights = Iterable[tuple[str, Tensor]]
 
 
 def write_description(

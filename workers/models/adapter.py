@@ -208,9 +208,8 @@ def _target_layers(linears: list[str], config: ModelConfig) -> list[str]:
     Each entry must match a layer, whereas peft would accept a misspelt name as long as another one
     matches.
     """
-    wanted = config.target_modules
-    if wanted in ("all-linear", ["all-linear"]):
-        wanted = ".*"
+    is_all = config.target_modules in ("all-linear", ["all-linear"])
+    wanted = ".*" if is_all else config.target_modules
     kinds = list(dict.fromkeys(name.rpartition(".")[2] for name in linears))
     for entry in [wanted] if isinstance(wanted, str) else wanted:
         pattern = entry if isinstance(wanted, str) else [entry]

@@ -102,11 +102,6 @@ class TeacherOutputs:
         ]
         teacher = self if packed.local_targets is None else self._select(packed.local_targets)
 
-        def teacher_at(ids: Tensor) -> Tensor:
-            return torch.cat(
-                [teacher._log_probs(rows, vocab_size).gather(-1, ids[rows]) for rows in chunks]
-            )
-
         def within_sets(log_probs: Tensor, rows: slice) -> Tensor:
             allowed = allowed_in(packed.kept_sets, rows, vocab_size, hidden.device)
             return log_probs if allowed is None else restricted(log_probs, allowed).log_softmax(-1)
@@ -140,7 +135,10 @@ class TeacherOutputs:
         )
         if top:
             top_log_probs, top_ids = top
-            return log_probs, entropy, top_k_divergence(top_log_probs, teacher_at(top_ids), config)
+            teacher_top = torch.cat(
+                [teacher._log_probs(rows, vocab_size).gather(-1, top_ids[rows]) for rows in chunks]
+            )
+            return log_probs, entropy, top_k_divergence(top_log_probs, teacher_top, config)
         teacher_log_probs = torch.cat([teacher_at_targets(rows) for rows in chunks])
         return log_probs, entropy, sampled_token_loss(log_probs, teacher_log_probs)
 

@@ -347,5 +347,5 @@ def with_outputs(
         found = {column: own[name].cpu().numpy() for column, name in columns.items()}
         if CHOICES in found:
             found[CHOICES] = with_choices(rows, found[CHOICES]).routed_experts
-        answers.append(rows.only().without_images().without_kept_sets().with_columns(**found))
+        answers.append(rows.only().without_images().with_columns(kept_sets=None, **found))
     return answers
