@@ -74,6 +74,7 @@ class Endpoint:
             ("POST", "responses/input_tokens", Responses, _count_tokens),
             ("POST", "messages", AnthropicMessages, _complete),
             ("POST", "messages/count_tokens", AnthropicMessages, _count_tokens),
+            ("*", "rewards", ChatCompletions, _refuse_reward),
             ("GET", "models", ChatCompletions, _describe_models),
             ("GET", "models/{name:.+}", ChatCompletions, _describe_models),
             ("*", "{path:.*}", ChatCompletions, _refuse_path),
@@ -207,6 +208,17 @@ async def _count_tokens(call: _Call) -> web.Response:
     _, chat = await _read(call)
     count = call.access.conversation.count_tokens(chat)
     return web.json_response({"object": "response.input_tokens", "input_tokens": count})
+
+
+async def _refuse_reward(call: _Call) -> web.Response:
+    """Tell the run too, since a command that ignores the status would lose its rewards unseen."""
+    text = (
+        "The endpoint takes no rewards, since the model's shell inherits its key. A command gives "
+        'rewards for turns in its last printed line, as "turn_rewards": [...], with one number for '
+        "each reply."
+    )
+    call.access.conversation.trace.note(text)
+    raise RefusedError(text, status=404)
 
 
 async def _describe_models(call: _Call) -> web.Response:
