@@ -119,4 +119,5 @@ def run(row, talk):
     trainer = "trainer={launcher:ray,total_training_steps:3,save_freq:1}"
     train(*task, trainer, "data.val_files=null", f"{ROLLOUT}.n=2")
     assert max(read_metrics(tmp_path)) == 3
-    assert messages.text.count("serves the agents ended with signal SIGKILL") == 1
+    cause = "serves the agents ended with signal SIGKILL"
+    assert sum(cause in line for line in messages.messages) == 1

@@ -168,8 +168,9 @@ def test_activations_fall_in_proportion(load, tiny_model):
         group = load(tiny_model(), f"{ACTOR}.{ULYSSES}={ranks}").group
         return max(group.run(lambda worker: saved_bytes(worker, 256) - saved_bytes(worker, 128)))
 
-    # Four ranks hold each of the two key heads twice.
-    assert growth(load.count) == pytest.approx(growth(1) / load.count, rel=0.15)
+    # Four ranks hold each of the two key heads twice, which adds a fifth.
+    margin = 0.25 if load.count == 4 else 0.15
+    assert growth(load.count) == pytest.approx(growth(1) / load.count, rel=margin)
 
 
 @SLOW
