@@ -17,7 +17,6 @@ def expand(pattern: str) -> tuple[str, ...]:
 
 
 def matches(key: str, patterns: Iterable[str]) -> bool:
-    """Return whether `key` matches any of the patterns."""
     globs = (glob for pattern in patterns for glob in expand(pattern))
     return any(fnmatchcase(key, glob) if "*" in glob else key == glob for glob in globs)
 

@@ -75,7 +75,11 @@ def _mode_rules(config: Config) -> list[Rule]:
         ),
         ("trainer.v1.colocate_async.*", f"{MODE}=colocate_async"),
         ("trainer.v1.separate_async.*", f"{MODE}=separate_async"),
-        ("trainer.v1.sampler.*", config.is_async, f"{MODE}=colocate_async or separate_async"),
+        (
+            "trainer.v1.sampler.*",
+            config.value(MODE) != "sync",
+            f"{MODE}=colocate_async or separate_async",
+        ),
         (f"{{data.gen_batch_size,{ROLLOUT}.{{partial.*,dynamic_dispatch}}}}", f"{MODE}=sync"),
         ("data.gen_batch_size", f"{ROLLOUT}.partial.enable=false"),
         (

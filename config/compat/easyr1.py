@@ -106,7 +106,6 @@ REWARD_KWARGS = "worker.reward.reward_function_kwargs."
 
 
 def is_easyr1(overrides: Sequence[str]) -> bool:
-    """Return whether the overrides are written for EasyR1."""
     return any(
         re.match(r"config=.*\.ya?ml$|worker\.(actor|rollout|reward|ref)\.", text)
         for text in overrides

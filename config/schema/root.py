@@ -169,11 +169,6 @@ class Config:
         return not (self.supervised or self.trainer.replay_episodes)
 
     @property
-    def is_async(self) -> bool:
-        """Whether the run trains in one of the two asynchronous modes."""
-        return self.trainer.v1.trainer_mode != "sync"
-
-    @property
     def has_separate_engines(self) -> bool:
         """Whether the engines have devices of their own."""
         return self.needs_engine and self.trainer.v1.trainer_mode == "separate_async"
@@ -187,11 +182,6 @@ class Config:
     def mode(self) -> Mode:
         """How generation and training take turns."""
         return Mode(self.trainer.v1, self.rollout, self.data, bool(self.algorithm.filter_key))
-
-    @property
-    def needs_reference(self) -> bool:
-        """Whether a KL term needs the reference model."""
-        return self.actor.use_kl_loss or self.algorithm.use_kl_in_reward
 
 
 SETTINGS = dict(settings_of(Config))

@@ -46,7 +46,6 @@ def function_schema(function: Any) -> dict[str, Any]:
 
 
 def as_text(value: Any) -> str:
-    """Return text as it is, and any other value as JSON."""
     return value if isinstance(value, str) else json.dumps(to_json_value(value), ensure_ascii=False)
 
 

@@ -133,7 +133,6 @@ class WorkerActor:
         return result
 
     def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Call a method of the worker."""
         try:
             self._worker.units_done = 0
             return getattr(self._worker, method)(*args, **kwargs)

@@ -23,7 +23,8 @@ def needs_reference(config: Config) -> bool:
     estimator = ESTIMATORS.get(config.algorithm.adv_estimator)
     loss = chosen_loss(config.actor, config.correction)
     return (
-        config.needs_reference
+        config.actor.use_kl_loss
+        or config.algorithm.use_kl_in_reward
         or loss.needs_ref_log_probs
         or bool(estimator and estimator.needs_ref_log_probs)
     )

@@ -14,19 +14,27 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from config.errors import StopError
-from config.schema import ACTOR_ROLE, DISTILLATION, Config, DistillationConfig
+from config.schema import (
+    ACTOR_ROLE,
+    DISTILLATION,
+    EXPERT_PARALLEL,
+    REF,
+    ULYSSES,
+    Config,
+    DistillationConfig,
+    PolicyModelConfig,
+)
 from rollout.batch import Array, Batch, objects, shared_length
-from trainer.algorithms.base import Schedule, Setup
+from trainer.algorithms.base import Setup
 from trainer.algorithms.policy_gradient import PolicyGradient
 from trainer.algorithms.registry import register_algorithm
-from trainer.algorithms.roles import teacher_role
 from trainer.cluster.models import Models
 from trainer.data.encoding import truncate
 from trainer.data.examples import Example
 from trainer.data.prompts import PromptSet
 from trainer.monitoring.health import STEPS_IN_A_ROW, Symptoms
 from trainer.monitoring.meter import Meter
-from workers.roles import Roles
+from workers.roles import RoleKeys, Roles
 
 THINKING = re.compile(r"<think>.*?</think>\s*", re.DOTALL)
 
@@ -48,11 +56,29 @@ class Distillation(PolicyGradient):
 
     @classmethod
     def roles(cls, config: Config) -> Roles:
+        """Add the teacher: the model of `teacher_path` or, without one, a copy of the actor."""
         roles = super().roles(config)
+        actor = roles[ACTOR_ROLE]
         settings = config.actor.self_distillation
-        path_key = f"{DISTILLATION}.teacher_path"
-        teacher = teacher_role(config, roles[ACTOR_ROLE], path_key, settings.has_ema_teacher)
-        return roles | {"teacher": replace(teacher, teaching=settings)}
+        path = settings.teacher_path
+        # It computes on the actor's micro-batches, so it is split over the ranks in the same way.
+        split = {key: getattr(actor.fsdp, key) for key in ("fsdp_size", ULYSSES, EXPERT_PARALLEL)}
+        roles["teacher"] = replace(
+            actor,
+            model=PolicyModelConfig(path, actor.model.trust_remote_code) if path else actor.model,
+            fsdp=replace(config.ref.fsdp_config, **split),
+            keys=RoleKeys(
+                path=f"{DISTILLATION}.teacher_path" if path else actor.keys.path,
+                fsdp=f"{REF}.fsdp_config",
+                forward=actor.keys.update,
+            ),
+            training=None,
+            follows=ACTOR_ROLE if settings.has_ema_teacher else None,
+            runs_within=ACTOR_ROLE,
+            teaching=settings,
+            is_copy=not path,
+        )
+        return roles
 
     @classmethod
     def missing_columns(cls, config: Config, saved: Batch) -> Iterator[str]:
@@ -89,10 +115,6 @@ class Distillation(PolicyGradient):
             "Lower the threshold, or return feedback from the reward function.",
         )
         return episodes
-
-    def learn(self, batch: Batch, schedule: Schedule, meter: Meter) -> None:
-        """Update the actor. The loss reads no advantages, so the report is given none to show."""
-        super().learn(batch, schedule, meter)
 
     def rows_of_update(self, batch: Batch) -> tuple[Array, Array]:
         """A row without a hint counts as a sequence with no loss, but its tokens do not count."""

@@ -47,7 +47,6 @@ def optimizer_steps(model: Model, batch: Batch, computed: Array, counted: Array)
     seed = request_seed(f"{model.role.seed}/{model.name}", int(batch.groups[0]))
     random = np.random.default_rng(seed)
     for _ in range(settings.ppo_epochs - 1):
-        count = len(first_epoch)
-        order = random.permutation(count) if settings.shuffle else range(count)
-        steps += [first_epoch[index] for index in order]
+        order = random.permutation(len(first_epoch))
+        steps += [first_epoch[index] for index in order] if settings.shuffle else first_epoch
     return steps

@@ -50,6 +50,7 @@ class PolicyGradient(OnlineAlgorithm):
         self._critic_warmup = config.trainer.critic_warmup
         self._estimator = ESTIMATORS[config.algorithm.adv_estimator]
         self._policy_loss = chosen_loss(config.actor, config.correction)
+        self._loss_reads_ref = config.actor.use_kl_loss or self._policy_loss.needs_ref_log_probs
         self._actor_loss = partial(actor_loss, config=config.actor, correction=config.correction)
         self._critic_loss = partial(critic_loss, config=config.critic)
         self._rewards = TokenRewards(config.algorithm)
@@ -123,7 +124,7 @@ class PolicyGradient(OnlineAlgorithm):
         if self._algorithm.reads_old_log_probs or estimator_reads_actor or loss.select:
             batch = self._with_old_policy(batch, meter)
         is_in_advantages = self._algorithm.use_kl_in_reward or estimator.needs_ref_log_probs
-        if is_in_advantages or (updates_actor and self._loss_reads_reference):
+        if is_in_advantages or (updates_actor and self._loss_reads_ref):
             with meter.time("ref"):
                 batch = self.models["ref"].forward(batch, ref_log_probs="log_probs")
         if self.critic:
@@ -198,7 +199,7 @@ class PolicyGradient(OnlineAlgorithm):
     def loss_inputs(self, batch: Batch) -> Batch:
         """Return the batch with only the columns that the actor's loss reads."""
         columns = ["advantages", "old_log_probs", "importance_weights", "routed_experts"]
-        if self._loss_reads_reference:
+        if self._loss_reads_ref:
             columns.append("ref_log_probs")
         if self._correction.uses_importance_weights or self._correction.bypass_mode:
             columns.append("sampler_log_probs")
@@ -207,10 +208,6 @@ class PolicyGradient(OnlineAlgorithm):
             selected=self._selected_tokens(batch, select) if select else None,
             extras={name: batch.extras[name] for name in self._policy_loss.columns},
         )
-
-    @property
-    def _loss_reads_reference(self) -> bool:
-        return self._settings.use_kl_loss or self._policy_loss.needs_ref_log_probs
 
     def _selected_tokens(self, batch: Batch, select: Selector) -> Array:
         """Let the loss choose its tokens from each mini-batch, by their old log-probs."""

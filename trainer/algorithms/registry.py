@@ -15,11 +15,6 @@ ALGORITHMS: Registry["type[Algorithm]"] = Registry()
 register_algorithm = ALGORITHMS.register
 
 
-def plugin_algorithms() -> list[str]:
-    """Return the names that `algorithm.name` takes. Other keys choose a built-in algorithm."""
-    return [name for name, one in ALGORITHMS.items() if not one.__module__.startswith(__package__)]
-
-
 def algorithm_class(config: Config) -> "type[Algorithm]":
     """Return the run's algorithm.
 
@@ -31,5 +26,4 @@ def algorithm_class(config: Config) -> "type[Algorithm]":
 
 
 def roles_of(config: Config) -> "Roles":
-    """Return the models that a run loads."""
     return algorithm_class(config).roles_of_run(config)

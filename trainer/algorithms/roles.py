@@ -8,14 +8,11 @@ from dataclasses import replace
 from config.schema import (
     ACTOR,
     ACTOR_ROLE,
-    EXPERT_PARALLEL,
     MODEL,
     REF,
     REWARD_MODEL,
     ROLLOUT,
-    ULYSSES,
     Config,
-    PolicyModelConfig,
 )
 from workers.roles import Role, RoleKeys, Roles
 
@@ -80,26 +77,3 @@ def reward_model_role(config: Config) -> Role:
     """Declare a frozen sequence classifier that scores responses."""
     settings = config.reward.reward_model
     return Role("reward", settings.model, settings.fsdp_config, REWARD_MODEL_KEYS)
-
-
-def teacher_role(config: Config, actor: Role, path_key: str, follows: bool = False) -> Role:
-    """Declare a policy that runs within each micro-batch of the actor's update.
-
-    It is the model that `path_key` names or, where that is unset, a copy of the actor.
-    """
-    split = {name: getattr(actor.fsdp, name) for name in ("fsdp_size", ULYSSES, EXPERT_PARALLEL)}
-    path = config.value(path_key)
-    return replace(
-        actor,
-        model=PolicyModelConfig(path, actor.model.trust_remote_code) if path else actor.model,
-        fsdp=replace(config.ref.fsdp_config, **split),
-        keys=RoleKeys(
-            path=path_key if path else actor.keys.path,
-            fsdp=REFERENCE_KEYS.fsdp,
-            forward=actor.keys.update,
-        ),
-        training=None,
-        follows=ACTOR_ROLE if follows else None,
-        runs_within=ACTOR_ROLE,
-        is_copy=not path,
-    )

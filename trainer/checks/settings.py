@@ -12,7 +12,7 @@ from config.schema import ACTOR, REF, ROLLOUT, Config
 from rollout.chat.tool_formats import tool_parsers
 from trainer.algorithms.advantages import ESTIMATORS
 from trainer.algorithms.columns import needs_reference
-from trainer.algorithms.registry import plugin_algorithms
+from trainer.algorithms.registry import ALGORITHMS
 from trainer.monitoring.callbacks import CALLBACKS
 from trainer.monitoring.loggers import LOGGERS, VERL_ONLY_LOGGERS
 from trainer.monitoring.optional_loggers import OPTIONAL_LOGGERS
@@ -43,8 +43,11 @@ def setting_problems(config: Config) -> Iterator[str]:
         named.append(
             (f"{ROLLOUT}.multi_turn.format", config.rollout.multi_turn.format, list(tool_parsers()))
         )
-    if config.algorithm.name:
-        named.append(("algorithm.name", config.algorithm.name, plugin_algorithms()))
+    if config.algorithm.name:  # Other keys choose a built-in algorithm.
+        own = [
+            name for name, one in ALGORITHMS.items() if not one.__module__.startswith("trainer.")
+        ]
+        named.append(("algorithm.name", config.algorithm.name, own))
     for key, name, known in named:
         if name not in known:
             yield (

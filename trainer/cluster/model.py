@@ -45,10 +45,9 @@ class Model:
         """The version of the weights, which counts the optimizer steps that have changed them."""
         self.updates = 0
         """The number of updates that have begun."""
+        self.update: UpdateTally | None = None
         self._group = group
         self._planner = planner
-        self.update: UpdateTally | None = None
-        """The update that is under way."""
         self._has_gradient = False
         self._trial_row: Batch | None = None
         """A row that it has trained on since `require_sound`."""

@@ -43,7 +43,6 @@ class Models(dict[str, Model]):
         return sum(model.updates for model in self.values())
 
     def status(self) -> dict[str, float]:
-        """Show the workers' new warnings, and return the highest of each memory metric."""
         return worker_status(self.worker_group)
 
     def finish_checkpoint(self) -> bool:

@@ -25,7 +25,6 @@ def run_check(check: str, findings: Iterator[Finding]) -> Iterator[Finding]:
 
 
 def failures_of(check: str, error: UserError | RunError) -> list[Finding]:
-    """Return a failed finding for each of the error's problems."""
     problems = error.problems if isinstance(error, UserError) else [str(error)]
     return [Finding(check, "fail", problem) for problem in problems]
 

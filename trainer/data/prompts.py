@@ -66,7 +66,6 @@ class PromptSet:
         return int(self._rows[row])
 
     def identities(self, rows: list[int] | slice = slice(None)) -> Array:
-        """Return the identities of these rows, or of all."""
         return self.store.identities[self._rows[rows]]
 
     def data_sets(self, rows: list[int] | slice = slice(None)) -> Array:

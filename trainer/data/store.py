@@ -97,7 +97,6 @@ class ExampleStore:
 
     @property
     def identities(self) -> Array:
-        """The identity of each row."""
         return np.frombuffer(self._identities, IDENTITY)
 
     def _add_block(self, plain: PlainRows, problems: list[str]) -> None:

@@ -118,7 +118,6 @@ def _sample(
 
 
 def _records(batch: Batch, prompts: PromptSet, n: int, right: Array) -> Iterator[Record]:
-    """Yield the record of each sample."""
     lengths = batch.row_sums(batch.sampled).astype(int)
     for row, record in enumerate(records(batch, prompts)):
         yield record | {

@@ -119,7 +119,9 @@ class Trainer:
             with_advantages = learn(self.algorithm, episodes, schedule, self.config.seed, meter)
             # An error in the bookkeeping below must not cost the update.
             self._take_snapshot(meter)
-            self.recorder.keep_samples(episodes, with_advantages, step)
+            # An algorithm that needs no signal reads no advantages, so the report shows none.
+            shown = with_advantages if self.algorithm.needs_signal else None
+            self.recorder.keep_samples(episodes, shown, step)
             self.recorder.keep_never_solved(self._snapshot)
             meter |= self.source.metrics(episodes) | self.models.status()
         own_devices = self.setup.generator.own_devices if self.setup.generator else 0

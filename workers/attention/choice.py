@@ -32,7 +32,6 @@ Results = dict[str, Tensor]
 def choose_kernel(
     device: torch.device, dtype: torch.dtype, head_size: int, has_sinks: bool = False
 ) -> Kernel:
-    """Return the kernel for attention."""
     if device.type != "cuda" or dtype == torch.float32:
         return sdpa_kernel
     return first_working_kernel(installed_kernels(device), device, dtype, head_size, has_sinks)
