@@ -88,7 +88,6 @@ def writing(what: str) -> Iterator[None]:
 
 
 def write_lines(rows: Iterable[Record], file: Path, mode: str) -> None:
-    """Write or append records to a JSON Lines file."""
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open(mode, encoding="utf-8", errors="backslashreplace") as lines:
         lines.writelines(json.dumps(finite(row), ensure_ascii=False) + "\n" for row in rows)

@@ -6,15 +6,17 @@ from contextlib import contextmanager
 
 
 class Meter(dict[str, float]):
-    """A dict of one step's metrics that can also time phases."""
+    """A dict of one step's metrics that can also time phases and accumulate values."""
 
     @contextmanager
     def time(self, phase: str) -> Iterator[None]:
         """Add the duration of the `with` block to `timing_s/<phase>`."""
         start = time.perf_counter()
         yield
-        name = f"timing_s/{phase}"
-        self[name] = self.get(name, 0) + (time.perf_counter() - start)
+        self.add(f"timing_s/{phase}", time.perf_counter() - start)
+
+    def add(self, name: str, amount: float) -> None:
+        self[name] = self.get(name, 0) + amount
 
     def plain(self) -> dict[str, float]:
         """Return the metrics as Python numbers, since JSON cannot hold NumPy's types."""
