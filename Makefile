@@ -24,10 +24,11 @@ env: .venv/.tests
 harnesses: .venv/.tandem
 	$(BIN)/python -m scripts.install_harnesses
 
+# Many tests wait for other processes, so three at a time fill two cores. The whole runs start early.
 test: env
 	scripts/install_system_packages.sh ip iproute2
 	scripts/install_system_packages.sh chromium chromium
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 test-slow: .venv/.slow harnesses
 	scripts/install_system_packages.sh ip iproute2

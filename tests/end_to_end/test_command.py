@@ -334,6 +334,7 @@ def test_a_signal_to_every_process_abandons_the_rollout_and_saves(
     assert (tmp_path / "run" / "latest_checkpointed_iteration.txt").read_text() == str(last)
 
 
+@pytest.mark.slow
 def test_a_mistake_that_ray_finds_exits_with_status_2_and_one_line(tmp_path, tiny_model):
     line = [*letter_task(tmp_path, tiny_model()), RAY, "trainer.device=cuda"]
     result = run_command("main_ppo", *line, env={"CUDA_VISIBLE_DEVICES": ""})

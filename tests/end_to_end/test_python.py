@@ -113,6 +113,7 @@ def output_of_python(folder, *arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_in_a_notebook(tmp_path, settings, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # noqa: PTH120

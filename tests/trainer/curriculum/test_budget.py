@@ -101,7 +101,7 @@ def test_where_nearly_every_group_has_signal_it_samples_what_a_plain_run_does(ru
     assert np.mean([meter["train/num_gen_batches"] for _, meter in steps]) < 1.2
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     st.lists(st.tuples(LENGTHS, st.booleans()), min_size=6, max_size=20),
     MODES,

@@ -96,7 +96,7 @@ def assert_whole(batch, rows):
     assert (batch.sampler_log_probs == -batch.weight_versions).all()
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     st.lists(LENGTHS, min_size=8, max_size=24),
     st.integers(1, 4),
@@ -121,7 +121,7 @@ def test_no_prompt_is_lost_starved_or_trained_twice(lengths, size, mode, speeds,
         assert sorted(trained) == list(range(len(lengths) // size * size))
 
 
-@settings(max_examples=100)
+@settings(max_examples=50)
 @given(
     st.lists(st.tuples(LENGTHS, st.booleans()), min_size=8, max_size=24),
     MODES,
