@@ -24,11 +24,10 @@ env: .venv/.tests
 harnesses: .venv/.tandem
 	$(BIN)/python -m scripts.install_harnesses
 
-# Many tests wait for other processes, so three at a time fill two cores. The whole runs start early.
 test: env
 	scripts/install_system_packages.sh ip iproute2
 	scripts/install_system_packages.sh chromium chromium
-	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-slow: .venv/.slow harnesses
 	scripts/install_system_packages.sh ip iproute2

@@ -26,7 +26,7 @@ COMMANDS = {
             "actor.ppo_mini_batch_size": 24,  # It counts prompts, so n does not multiply it.
             "actor.ppo_micro_batch_size_per_gpu": 6,
             "actor.optim.lr": 2e-6,
-            "needs_reference": True,
+            f"{ACTOR}.use_kl_loss": True,
             "ref.fsdp_config.param_offload": True,
             "trainer.logger": ["console", "wandb"],
             "trainer.default_local_dir": "checkpoints/tandem/sums",
