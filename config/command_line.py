@@ -16,6 +16,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from config.commands import COMMANDS
 from config.errors import UserError, first_line, raise_problems, suggestion
 from config.key_patterns import is_under
 from config.secrets import HIDDEN, is_secret_name, without_assigned_secrets
@@ -35,7 +36,7 @@ class Parser(argparse.ArgumentParser):
         entry: str | None = "ppo",
         list_settings: Callable[[], str] = lambda: "",
     ) -> None:
-        """`entry` is the trainer, "ppo" or "sft". If it is None, the user chooses with --entry."""
+        """`entry` is the training command. If it is None, the user chooses with --entry."""
         super().__init__(
             prog, description=description, formatter_class=argparse.RawDescriptionHelpFormatter
         )
@@ -59,7 +60,7 @@ class Parser(argparse.ArgumentParser):
             self.set_defaults(entry=entry)
         else:
             self.add_argument(
-                "--entry", choices=["ppo", "sft"], default="ppo", help="the trainer to configure"
+                "--entry", choices=list(COMMANDS), default="ppo", help="the trainer to configure"
             )
 
     def format_help(self) -> str:

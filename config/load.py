@@ -12,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from config.checks.conflicts import conflicts
 from config.command_line import ROOT_CONFIG, sweep, written_keys
+from config.commands import COMMANDS, PREFERENCE_COLUMNS, Command
 from config.compat.async_names import ASYNC_KEYS, BATCH, is_fully_async, translate_async
 from config.compat.easyr1 import is_easyr1
 from config.compat.older_names import (
@@ -21,7 +22,7 @@ from config.compat.older_names import (
     is_placeholder,
     translate_values,
 )
-from config.compat.sft_names import LORA_DEFAULTS, RL_ONLY, from_sft_name, sft_defaults, sft_name
+from config.compat.sft_names import from_sft_name
 from config.compat.verl_keys import listed_keys, refusals, why_it_cannot_matter
 from config.errors import UserError, first_line, raise_problems
 from config.key_patterns import is_under, matches
@@ -57,7 +58,7 @@ def load_jobs(
     launches = sweep(options.overrides) if options.multirun else [options.overrides]
     for number, overrides in enumerate(launches):
         written = written_keys(overrides, options.config_path, options.config_name, number)
-        config, job_problems = interpret(written, supervised=options.entry == "sft")
+        config, job_problems = interpret(written, options.entry)
         jobs.append(config)
         problems += [*job_problems, *check(config)]
     raise_problems(problems)
@@ -71,12 +72,14 @@ def load_jobs(
     ]
 
 
-def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config, list[str]]:
+def interpret(written: dict[str, Any], entry: str = "ppo") -> tuple[Config, list[str]]:
     """Return the config for the keys that the user wrote, and the problems with those keys.
 
     A setting with an invalid value keeps its default, so that the remaining problems can still be
     found.
     """
+    command = COMMANDS[entry]
+    supervised = command.is_supervised
     rl_names = {key: from_sft_name(key) if supervised else key for key in written}
     written = {
         key: value for key, value in written.items() if not is_placeholder(rl_names[key], value)
@@ -84,16 +87,16 @@ def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config
     # There, other keys give the batch size.
     if is_fully_async(written) and str(written.get(BATCH)) == "0":
         del written[BATCH]
-    given = {_canonical_key(rl_names[key], written): key for key in written}
+    given = {_canonical_key(rl_names[key], written, command): key for key in written}
     accepted = {
         key: reason
         for key in given
         if key not in SETTINGS and (reason := why_it_cannot_matter(key))
     }
     problems = []
-    for key in [key for key in given if supervised and key in SETTINGS and matches(key, RL_ONLY)]:
-        problems.append(f"{given.pop(key)} is an RL setting, which SFT does not read. Remove it.")
-    defaults = sft_defaults(written) if supervised else _rl_defaults(written)
+    for key in [key for key in given if key in SETTINGS and not command.reads(key)]:
+        problems.append(command.refusal(key, given.pop(key)))
+    defaults = command.defaults_for(written) if supervised else _rl_defaults(written)
     tree = _interpolation_tree(defaults, written, given, accepted)
 
     def resolved(key: str) -> Any:
@@ -122,7 +125,8 @@ def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config
             # follows.
             if key in given or not declared.follows:
                 problems += error.problems
-    values |= {key: value for key, value in _mode_defaults(values).items() if key not in given}
+    late_defaults = _mode_defaults(values, command)
+    values |= {key: value for key, value in late_defaults.items() if key not in given}
     older = {key: resolved(key) for key in TRANSLATED_KEYS if key in given}
     problems += translate_values(older, values, given)
     asynchronous = {key: resolved(key) for key in ASYNC_KEYS if key in given}
@@ -133,7 +137,7 @@ def interpret(written: dict[str, Any], supervised: bool = False) -> tuple[Config
         if key in accepted:
             problems += refusals(key, spelling, resolved)
         elif not (is_interpolated or _is_setting(key)):
-            problems.append(_unknown_key_problem(spelling, written[spelling], supervised))
+            problems.append(_unknown_key_problem(spelling, written[spelling], command))
     config = Config(values, base=None)
     without_secrets(config)  # From now on, messages hide the secrets that this finds.
     return config, problems
@@ -159,12 +163,12 @@ def _rl_defaults(written: dict[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def _mode_defaults(values: dict[str, Any]) -> dict[str, Any]:
+def _mode_defaults(values: dict[str, Any], command: Command) -> dict[str, Any]:
     """Return the defaults that depend on the mode or on LoRA, once those are resolved."""
     defaults: dict[str, Any] = {}
     uses_lora = values[f"{MODEL}.lora_rank"] or values[f"{MODEL}.lora_adapter_path"]
-    if values["supervised"] and uses_lora:
-        defaults |= LORA_DEFAULTS
+    if uses_lora:
+        defaults |= command.lora_defaults()
     if values[MODE] == "separate_async":
         defaults[f"{ROLLOUT}.nnodes"] = 1
     has_older_weights = values[MODE] != "sync" or values[f"{ROLLOUT}.partial.enable"]
@@ -181,16 +185,15 @@ def _is_setting(key: str) -> bool:
     )
 
 
-def _canonical_key(spelling: str, written: dict[str, Any]) -> str:
+def _canonical_key(spelling: str, written: dict[str, Any], command: Command) -> str:
     """Return the key under which the user's spelling of it is stored."""
     key = current_name(spelling)
     # A custom dataset class may read its own keys from the data section, unless they look like
     # typos of ours.
-    is_unknown_data_key = (
-        key.startswith("data.") and not _is_setting(key) and not why_it_cannot_matter(key)
-    )
+    is_ours = _is_setting(key) and (command.reads(key) or not matches(key, [PREFERENCE_COLUMNS]))
+    is_unknown_data_key = key.startswith("data.") and not (is_ours or why_it_cannot_matter(key))
     has_own_class = written.get("data.custom_cls.path")
-    if is_unknown_data_key and has_own_class and not _nearest_key(key, cutoff=0.9):
+    if is_unknown_data_key and has_own_class and not _nearest_key(key, cutoff=0.9, command=command):
         return "data.custom_cls.options" + key.removeprefix("data")
     return key
 
@@ -228,15 +231,15 @@ def _interpolation_tree(
         raise UserError(f"{error.full_key} cannot be read: {first_line(error)}") from None
 
 
-def _unknown_key_problem(key: str, value: Any, supervised: bool) -> str:
+def _unknown_key_problem(key: str, value: Any, command: Command) -> str:
     if child := next((name for name in SETTINGS if name.startswith(f"{current_name(key)}.")), None):
         return f"{key} is a section, and cannot be {value!r}. Set a key inside it, such as {child}."
-    nearest = _nearest_key(key, cutoff=0.6, supervised=supervised)
+    nearest = _nearest_key(key, cutoff=0.6, command=command)
     hint = f"Did you mean {nearest}?" if nearest else "--help lists the keys."
     return f"Unknown key {key}. {hint}"
 
 
-def _nearest_key(key: str, cutoff: float, supervised: bool = False) -> str | None:
+def _nearest_key(key: str, cutoff: float, command: Command) -> str | None:
     known = [*SETTINGS, *_TRANSLATED, *listed_keys()]
     known += [
         older + name.removeprefix(new)
@@ -244,8 +247,7 @@ def _nearest_key(key: str, cutoff: float, supervised: bool = False) -> str | Non
         for name in known
         if is_under(name, new)
     ]
-    if supervised:
-        known = [sft_name(name) for name in known if not matches(name, RL_ONLY)]
+    known = [command.spelling(name) for name in known if command.reads(name)]
     leaf = key.rpartition(".")[2]
     candidates = {*difflib.get_close_matches(key, known, 5, cutoff)}
     if cutoff < 0.9:  # The right name in the wrong section is closer than its spelling suggests.

@@ -18,6 +18,8 @@ from tandem_internal.machine import collect_garbage_less_often
 COMMANDS = {
     "ppo": ("main_ppo", "train with PPO, GRPO or a relative"),
     "sft": ("main_sft", "fine-tune on demonstrations"),
+    "dpo": ("main_dpo", "learn from preferences with DPO or a relative"),
+    "rm": ("main_rm", "train a reward model"),
     "doctor": ("doctor", "check a launch, or the installation"),
     "prepare": ("prepare", "build a data set"),
     "evaluate": ("evaluate", "measure a model's accuracy and pass@k"),

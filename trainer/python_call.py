@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from config.commands import COMMANDS as TRAINING_COMMANDS
 from config.errors import RunError, TemporaryError, UserError, printable
 from config.schema import Config
 from tandem_internal.channel import Channel
@@ -62,7 +63,7 @@ def _run(
         )
     if command == "evaluate" and not any(argument.startswith("--out") for argument in arguments):
         arguments = [*arguments, f"--out={_new_folder('evaluation')}"]
-    if command not in ("ppo", "sft"):
+    if command not in TRAINING_COMMANDS:
         importlib.import_module(f"trainer.{COMMANDS[command][0]}").main(arguments)
         outs = [one.removeprefix("--out=") for one in arguments if one.startswith("--out=")]
         return {"folder": Path(outs[-1] if outs else "").expanduser().absolute()}

@@ -44,6 +44,7 @@ def without_effect(
     }
     rules = [
         *further_rules,
+        *_preference_rules(config),
         *_mode_rules(config),
         *_model_rules(config, needs_reference),
         *distillation.effect_rules(config),
@@ -65,6 +66,18 @@ def _is_on(config: Config, switch: str) -> bool:
     key, _, wanted = switch.partition("=")
     value = config.value(key)
     return str(value).lower() == wanted if wanted else bool(value)
+
+
+def _preference_rules(config: Config) -> list[Rule]:
+    return [
+        (
+            "preference.label_smoothing",
+            config.preference.loss in ("dpo", "smoothed", "robust"),
+            "preference.loss=dpo, smoothed or robust",
+        ),
+        ("preference.simpo_gamma", "preference.loss=simpo"),
+        ("{preference.*desirable_weight,data.{completion,label}_key}", "preference.loss=kto"),
+    ]
 
 
 def _mode_rules(config: Config) -> list[Rule]:

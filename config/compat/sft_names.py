@@ -1,11 +1,9 @@
 """Map the keys and defaults of verl's two SFT trainers to Tandem's settings."""
 
-import dataclasses
 from typing import Any
 
-from config.key_patterns import matches, renamed
-from config.schema import ACTOR, MODEL, ROLLOUT, SETTINGS
-from config.schema.fields import Setting
+from config.key_patterns import renamed
+from config.schema import ACTOR, MODEL, ROLLOUT
 
 # Each name also covers every key inside it. The first match wins, and users are shown the last name
 # of a setting.
@@ -53,8 +51,6 @@ OLD_TRAINERS_DEFAULTS: dict[str, Any] = {
     f"{ACTOR}.optim.lr_warmup_steps_ratio": 0.1,
     f"{ACTOR}.use_dynamic_bsz": False,
 }
-LORA_DEFAULTS: dict[str, Any] = {f"{ACTOR}.optim.lr": 1e-4}
-"""An adapter needs about ten times the rate of full fine-tuning."""
 RL_ONLY = [
     "{algorithm,critic,reward,actor_rollout_ref.ref,actor_rollout_ref.rollout}.*",
     "data.{gen_batch_size,max_prompt_length,max_response_length,answer_key,reward_fn_key,sampler.*}",
@@ -75,27 +71,3 @@ def sft_name(key: str) -> str:
     """Return the SFT trainer's name for a setting."""
     backwards = ((name, sft) for sft, name in reversed(SFT_NAMES.items()))
     return key if key.startswith("data.") else renamed(key, backwards)
-
-
-def sft_defaults(written: dict[str, Any]) -> dict[str, Any]:
-    """Return SFT's defaults, or those of verl's older trainer if its key names the model."""
-    return DEFAULTS | (OLD_TRAINERS_DEFAULTS if "model.partial_pretrain" in written else {})
-
-
-def sft_settings() -> dict[str, Setting]:
-    """Return the settings that SFT reads, with SFT's names and defaults, for --help."""
-    return {
-        sft_name(key): dataclasses.replace(declared, default=DEFAULTS.get(key, declared.default))
-        for key, declared in SETTINGS.items()
-        if not matches(key, RL_ONLY)
-    }
-
-
-def without_rl(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Return nested settings without those that SFT refuses."""
-    return {
-        name: without_rl(value, f"{prefix}{name}.") if isinstance(value, dict) else value
-        for name, value in tree.items()
-        if not matches(prefix + name, [*RL_ONLY, "supervised"])
-        and not matches(f"{prefix}{name}.", RL_ONLY)
-    }

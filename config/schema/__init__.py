@@ -27,6 +27,7 @@ from config.schema.keys import (
 from config.schema.model import FrozenFsdpConfig, FsdpConfig, ModelConfig, PolicyModelConfig
 from config.schema.modes import Mode
 from config.schema.multi_turn import MultiTurnConfig
+from config.schema.preference import PreferenceConfig
 from config.schema.reward import CodeConfig, RewardConfig, RewardFunctionConfig, RewardKwargsConfig
 from config.schema.rollout import RolloutConfig, SamplingConfig
 from config.schema.root import SETTINGS, Config

@@ -70,7 +70,23 @@ class SftDataConfig:
 
 
 @dataclass(frozen=True)
-class DataConfig(SftDataConfig):
+class PreferenceDataConfig:
+    """The keys of the `data` section that name the columns of preferences."""
+
+    chosen_key: str = setting("chosen")
+    """Column that holds the better side of a pair."""
+    rejected_key: str = setting("rejected")
+    """Column that holds the worse side of a pair."""
+    margin_key: str = setting("margin")
+    """Column that holds the amount by which a reward model should score the chosen side higher."""
+    completion_key: str = setting("completion")
+    """Column that holds the reply of one of KTO's single rows."""
+    label_key: str = setting("label")
+    """Column that says whether that reply is good."""
+
+
+@dataclass(frozen=True)
+class DataConfig(PreferenceDataConfig, SftDataConfig):
     """The `data` section: dataset files, their columns, length limits and shuffling."""
 
     train_files: list[str] = setting([])

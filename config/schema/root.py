@@ -12,6 +12,7 @@ from config.schema.fields import field_values, section, setting, settings_of
 from config.schema.keys import ACTOR
 from config.schema.model import PolicyModelConfig
 from config.schema.modes import Mode
+from config.schema.preference import PreferenceConfig
 from config.schema.reward import RewardConfig
 from config.schema.rollout import RolloutConfig
 from config.schema.trainer import ProfilerConfig, RayConfig, TrainerConfig
@@ -57,13 +58,14 @@ class Config:
     )
     algorithm: AlgorithmConfig = section(AlgorithmConfig)
     reward: RewardConfig = section(RewardConfig)
+    preference: PreferenceConfig = section(PreferenceConfig)
     trainer: TrainerConfig = section(TrainerConfig)
     global_profiler: ProfilerConfig = section(ProfilerConfig)
     ray_kwargs: RayConfig = section(RayConfig)
     plugins: dict[str, Any] = setting({})
     """The settings that plugins have registered, as plugins.<name>.<setting>."""
     supervised: bool = field(init=False)
-    """Whether this is an SFT run."""
+    """Whether the run learns from given rows, as SFT does, and samples nothing."""
     has_images: bool = field(init=False)
     """Whether a row may have images. It is true until the data has been read."""
     given: dict[str, str] = field(init=False)
@@ -131,8 +133,17 @@ class Config:
     def algorithm_name(self) -> str:
         """The registered name of the run's algorithm. The command or the loss may choose it."""
         if self.supervised:
-            return "sft"
+            return self.algorithm.name or "sft"
         return self.algorithm.name or ("distillation" if self.distillation else "policy_gradient")
+
+    @property
+    def reads_pairs(self) -> bool:
+        """Whether the rows hold preferences."""
+        return self.supervised and self.algorithm_name != "sft"
+
+    @property
+    def trains_reward_model(self) -> bool:
+        return self.supervised and self.algorithm_name == "rm"
 
     @property
     def trains_on_images(self) -> bool:

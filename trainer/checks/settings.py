@@ -43,7 +43,7 @@ def setting_problems(config: Config) -> Iterator[str]:
         named.append(
             (f"{ROLLOUT}.multi_turn.format", config.rollout.multi_turn.format, list(tool_parsers()))
         )
-    if config.algorithm.name:  # Other keys choose a built-in algorithm.
+    if config.algorithm.name and not config.supervised:  # A built-in one is chosen otherwise.
         own = [
             name for name, one in ALGORITHMS.items() if not one.__module__.startswith("trainer.")
         ]

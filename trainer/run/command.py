@@ -6,12 +6,12 @@ from collections.abc import Callable
 import yaml
 
 from config.command_line import Parser
-from config.compat.sft_names import sft_settings, without_rl
+from config.commands import COMMANDS
 from config.errors import UserError
 from config.load import load_jobs
 from config.log import log
 from config.output_filter import filtered_output
-from config.schema import SETTINGS, Config
+from config.schema import Config
 from config.show import help_text, without_secrets
 from trainer.checks.settings import setting_notes, setting_problems
 from trainer.cluster.stop_signals import StopSignals
@@ -27,12 +27,13 @@ def train(
     arguments: list[str],
     adjusted: Callable[[Config], Config] = lambda config: config,
 ) -> list[Config]:
-    """Run the command `entry`, "ppo" or "sft", and return the configs of its jobs."""
+    """Run the command `entry`, and return the configs of its jobs."""
+    command = COMMANDS[entry]
     parser = Parser(
         f"python -m trainer.main_{entry}",
         description,
         entry,
-        list_settings=lambda: help_text(sft_settings() if entry == "sft" else SETTINGS),
+        list_settings=lambda: help_text(command.settings()),
     )
     parser.add_argument(
         "-c", "--cfg", choices=["job", "all"], help="print the settings as YAML, and do not train"
@@ -43,12 +44,7 @@ def train(
     options = parser.parse_intermixed_args(arguments)
     if options.cfg:
         trees = map(without_secrets, load_jobs(options, lambda _: ()))
-        print(
-            yaml.safe_dump_all(
-                map(without_rl, trees) if entry == "sft" else trees, sort_keys=False
-            ),
-            end="",
-        )
+        print(yaml.safe_dump_all(map(command.own_part, trees), sort_keys=False), end="")
         return []
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise UserError(
@@ -63,7 +59,7 @@ def train(
             "note: %d key(s) cannot matter here; `python -m trainer.doctor --only config%s` says "
             "why.",
             len(accepted),
-            " --entry sft" if entry == "sft" else "",
+            f" --entry {entry}" if command.is_supervised else "",
         )
     report_findings(use_writable_caches())
     install_breakpoint_hook()

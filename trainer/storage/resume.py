@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from config.commands import command_of
 from config.errors import UserError
 from config.log import log
 from config.schema import ACTOR_ROLE, Config
@@ -118,11 +119,13 @@ def resume_problems(
             )
         else:
             yield from _adapter_problems(checkpoint, config, section)
-    if checkpoint.record.config.get("supervised", False) != config.supervised:
+    was_supervised = checkpoint.record.config.get("supervised", False)
+    command = command_of(was_supervised, earlier["algorithm.name"])
+    if command != command_of(config.supervised, config.algorithm.name):
         yield (
-            f"{checkpoint.folder} is of {'an RL' if config.supervised else 'an SFT'} run. To train "
-            f"its model further, name {checkpoint.folder / MODEL_FOLDER} as the model's path, in a "
-            "new trainer.default_local_dir."
+            f"{checkpoint.folder} is of {command.run_name}. To train its model further, name "
+            f"{checkpoint.folder / MODEL_FOLDER} as the model's path, in a new "
+            "trainer.default_local_dir."
         )
 
 

@@ -71,5 +71,5 @@ def keys_in_batches():
 @pytest.mark.parametrize(("entry", "overrides"), list(keys_in_batches()))
 def test_every_key_is_known(entry, overrides):
     written = written_keys([*REQUIRED, *overrides], None, "ppo_trainer")
-    _, problems = interpret(written, supervised=entry == "sft")
+    _, problems = interpret(written, "sft" if entry == "sft" else "ppo")
     assert [problem for problem in problems if not re.search(BY_NAME, problem)] == []

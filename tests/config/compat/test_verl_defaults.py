@@ -33,15 +33,15 @@ def test_a_copy_of_the_default_config_launches():
 
 @needs_peers
 @pytest.mark.parametrize(
-    ("name", "supervised"), [("_generated_ppo_trainer", False), ("sft_trainer_engine", True)]
+    ("name", "entry"), [("_generated_ppo_trainer", "ppo"), ("sft_trainer_engine", "sft")]
 )
-def test_every_key_passes_at_its_default_and_none_is_a_typo_at_another_value(name, supervised):
+def test_every_key_passes_at_its_default_and_none_is_a_typo_at_another_value(name, entry):
     written = defaults(name)
-    assert interpret(written, supervised)[1] == []
+    assert interpret(written, entry)[1] == []
     changed = {
         key: not value if isinstance(value, bool) else "other" for key, value in written.items()
     }
-    unknown = [problem for problem in interpret(changed, supervised)[1] if "Unknown key" in problem]
+    unknown = [problem for problem in interpret(changed, entry)[1] if "Unknown key" in problem]
     assert unknown == []
 
 
