@@ -16,7 +16,7 @@ RATE = f"{ACTOR}.optim.lr"
 LORA_RATE_FACTOR = 10
 """An adapter needs about this many times the rate of full fine-tuning."""
 CENTERING = "preference.center_rewards_coefficient"
-PREFERENCE_COLUMNS = "data.{chosen,rejected,completion,label,margin}_key"
+PREFERENCE_COLUMNS = "data.{{chosen,rejected,completion,label,margin}_key,filter_bad_pairs}"
 OF_DPO = ["preference.{loss,beta,label_smoothing,simpo_gamma,*desirable_weight}"]
 OF_REWARD_MODELS = [CENTERING, "data.margin_key"]
 OF_LABELS = ["data.{completion,label}_key"]

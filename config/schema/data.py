@@ -83,6 +83,9 @@ class PreferenceDataConfig:
     """Column that holds the reply of one of KTO's single rows."""
     label_key: str = setting("label")
     """Column that says whether that reply is good."""
+    filter_bad_pairs: bool = setting(False)
+    """Drop and count the rows with equal sides, an empty side or different prompts, instead of
+    refusing them."""
 
 
 @dataclass(frozen=True)

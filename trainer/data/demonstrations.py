@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from config.schema import Config
+from config.schema import Config, DataConfig
 from reward.scorers import DEFAULT_SOURCE
 from rollout.batch import Batch, shared_length
-from rollout.tokenizer import Messages
+from rollout.tokenizer import Messages, Tokenizer
 from trainer.data.examples import Example, read_images
 from trainer.data.marks import check_marks, is_trained, with_marks_of_columns
 from trainer.data.messages import read_messages
@@ -47,13 +47,19 @@ def read_demonstration(location: str, row: Row, config: Config, accepts_images: 
     messages = with_marks_of_columns(messages, row)
     check_marks(messages, prompt, column)
     _require_reply(messages, column)
+    variables = template_variables(row, data)
+    images = read_images(location, row, prompt, messages, config, accepts_images)
+    return Example(location, messages, DEFAULT_SOURCE, None, variables, "none", images)
+
+
+def template_variables(row: Row, data: DataConfig) -> dict[str, Any]:
+    """Return the variables of the chat template that a row sets in its columns."""
     variables = {}
     if tools := structured(row.get(data.tools_key), data.tools_key):
         variables["tools"] = tools
     if (enable_thinking := row.get(data.enable_thinking_key)) in (True, False):
         variables["enable_thinking"] = bool(enable_thinking)
-    images = read_images(location, row, prompt, messages, config, accepts_images)
-    return Example(location, messages, DEFAULT_SOURCE, None, variables, "none", images)
+    return variables
 
 
 def _require_reply(messages: Messages, column: str) -> None:
@@ -134,14 +140,9 @@ class DemonstrationSet(PromptSet):
 
     def first_as_text(self) -> tuple[str, int]:
         """Return the first example, with its trained tokens in double brackets, and its length."""
-        spans, text = self._spans(self[0]), ""
-        for span in spans:
-            edges = [0, *np.flatnonzero(np.diff(span.mask)) + 1, len(span.mask)]
-            for start, end in itertools.pairwise(edges):
-                piece = self.tokenizer.backend.decode(span.token_ids[start:end])
-                text += f"[[{piece}]]" if span.mask[start] else piece
-            text += "\n\n"
-        return text.removesuffix("\n\n"), sum(len(span.mask) for span in spans)
+        spans = self._spans(self[0])
+        texts = [marked_text(self.tokenizer, span.token_ids, span.mask) for span in spans]
+        return "\n\n".join(texts), sum(len(span.mask) for span in spans)
 
     def _spans(self, example: Example) -> list[TrainedSpan]:
         spans = []
@@ -158,6 +159,15 @@ class DemonstrationSet(PromptSet):
 
     def _token_counts(self, examples: list[Example], exact_above: int) -> list[int]:
         return [self._turn_encoder.longest_span(example, self.limit) for example in examples]
+
+
+def marked_text(tokenizer: Tokenizer, token_ids: list[int], mask: list[bool]) -> str:
+    """Return the text of the tokens, with the trained ones in double brackets."""
+    edges, text = [0, *np.flatnonzero(np.diff(mask)) + 1, len(mask)], ""
+    for start, end in itertools.pairwise(edges):
+        piece = tokenizer.backend.decode(token_ids[start:end])
+        text += f"[[{piece}]]" if mask[start] else piece
+    return text
 
 
 def _shared_prefix_length(spans: list[TrainedSpan]) -> int:

@@ -23,6 +23,16 @@ TURNS = 2
 """The turns of a single-turn episode as verl counts them: the prompt and the response."""
 
 
+class Preference(NamedTuple):
+    """The sides that follow the prompt of a preference row."""
+
+    sides: dict[int, Messages]
+    """The chosen side at 0 and the rejected one at 1. A labelled row has only one of them."""
+    margin: float = 0.0
+    fault: tuple[str, str] | None = None
+    """The arguments of the `BadPairError` that says why the row must not be trained on."""
+
+
 class Example(NamedTuple):
     """A validated row: its messages, its images, and what is needed to score a response."""
 
@@ -41,6 +51,7 @@ class Example(NamedTuple):
     is_text: bool = False
     """Whether the row's prompt was plain text, and not a list of messages."""
     answer_column: str | None = None
+    preference: Preference | None = None
 
     def trl_arguments(
         self, replies: Messages, text: str, steps: tuple[int, int] = (0, 1)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Sequence
 
 from config.schema import DataConfig
 from trainer.data.marks import MARK_COLUMNS
@@ -22,7 +23,7 @@ class Headers:
     Others keep theirs.
     """
 
-    def __init__(self, data: DataConfig, is_sft: bool = False) -> None:
+    def __init__(self, data: DataConfig, is_sft: bool = False, others: Sequence[str] = ()) -> None:
         if is_sft:
             own = [*LAYOUT_COLUMNS, *MARK_COLUMNS, data.messages_key, data.response_key]
             own += [data.tools_key, data.enable_thinking_key]
@@ -30,7 +31,7 @@ class Headers:
             own = ["reward_model", "extra_info", data.reward_fn_key]
             own += filter(None, (data.answer_key, data.agent_name_key))
         shared = filter(None, (data.prompt_key, data.system_key, data.image_key, data.video_key))
-        self._known = [*own, *shared]
+        self._known = [*own, *shared, *others]
         self._changes = functools.lru_cache(64)(self._changes_to)
 
     def renamed(self, row: Row) -> Row:

@@ -23,6 +23,8 @@ def identity_of(example: Example) -> bytes:
         source = image.source
         asked += source if isinstance(source, bytes) else source.name.encode()
     rest = [example.messages, example.data_source, example.ground_truth, example.extra_info]
+    if example.preference:
+        rest.append(example.preference)
     return identities_of([asked], [as_json(rest).encode()])
 
 

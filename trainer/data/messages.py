@@ -38,7 +38,7 @@ def read_messages(prompt: Any, column: str, template: str | None = None) -> Mess
         )
     if not isinstance(prompt, list) or not prompt:
         raise BadRowError(column, f"it must be text or a list of messages, not {prompt!r:.60}.")
-    messages = [_message(message, column) for message in prompt]
+    messages = [read_message(message, column) for message in prompt]
     if not any(message["content"].strip() for message in messages):
         raise BadRowError(column, "it is empty. Fill it in, or remove the row.")
     return messages
@@ -75,7 +75,8 @@ def is_image(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in ("image", "image_url")
 
 
-def _message(message: Any, column: str) -> dict[str, Any]:
+def read_message(message: Any, column: str) -> dict[str, Any]:
+    """Return one message with a standard role, and with its content as text."""
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise BadRowError(
             column, f"each message needs a role and a content, unlike {message!r:.60}."

@@ -10,6 +10,7 @@ import numpy as np
 from config.errors import StopError, UserError
 from config.schema import Config, DataConfig
 from rollout.batch import Array, Prompt
+from rollout.tokenizer import Messages
 from trainer.console.bars import bar
 from trainer.data.encoding import PromptEncoder, truncate
 from trainer.data.examples import Example
@@ -156,9 +157,8 @@ class PromptSet:
 
     def _length_if_huge(self, example: Example) -> int:
         """Return the fewest tokens that a huge row can have if those are too many, or else 0."""
-        characters = sum(
-            len(str(value)) for message in example.messages for value in message.values()
-        )
+        sides = example.preference.sides.values() if example.preference else []
+        characters = _characters(example.messages) + max(map(_characters, sides), default=0)
         fewest = characters // self.tokenizer.longest_token if characters > HUGE_CHARACTERS else 0
         return fewest if fewest > self.limit else 0
 
@@ -168,11 +168,14 @@ class PromptSet:
         if not (may_be_cut and self._length_if_huge(example)):
             return example
         kept = 2 * (self.limit + 1) * self.tokenizer.longest_token
-        clipped = [
-            message | {"content": truncate(message["content"], kept, "middle")}
-            for message in example.messages
-        ]
-        return example._replace(messages=clipped)
+
+        def clipped(messages: Messages) -> Messages:
+            return [one | {"content": truncate(one["content"], kept, "middle")} for one in messages]
+
+        if preference := example.preference:
+            sides = {sample: clipped(side) for sample, side in preference.sides.items()}
+            example = example._replace(preference=preference._replace(sides=sides))
+        return example._replace(messages=clipped(example.messages))
 
     def _token_counts(self, examples: list[Example], exact_above: int) -> list[int]:
         return self.encoder.token_counts(examples, exact_above)
@@ -249,6 +252,10 @@ class PromptSet:
     def summary(self) -> list[str]:
         """Return the lines that tell the user how many rows were read, dropped or truncated."""
         return [f"{self.split}: {note}" for note in self._notes]
+
+
+def _characters(messages: Messages) -> int:
+    return sum(len(str(value)) for message in messages for value in message.values())
 
 
 def _subset(rows: Array, limit: int, config: DataConfig) -> Array:

@@ -19,23 +19,9 @@ def messages_in_known_layout(row: Row, template: str | None) -> tuple[str, list[
         turns = structured(row["conversations"], "conversations")
         if not isinstance(turns, list):
             raise BadRowError("conversations", f"it must be a list of turns, not {turns!r:.60}.")
-        return "conversations", list(map(_from_sharegpt, turns))
+        return "conversations", list(map(from_sharegpt, turns))
     if "instruction" in row and "output" in row:
-        parts = (as_text(row.get(name), name, row) for name in ("instruction", "input"))
-        question = "\n\n".join(filter(None, parts))
-        history = structured(row.get("history"), "history") or []
-        pairs = history if isinstance(history, list) else [None]
-        if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-            raise BadRowError(
-                "history", "it must be a list of pairs, each of an instruction and its output."
-            )
-        earlier = [
-            {"role": role, "content": text}
-            for pair in history
-            for role, text in zip(("user", "assistant"), pair, strict=True)
-        ]
-        asked = read_messages(question, "instruction", template)
-        return "output", [*earlier, *asked, *as_reply(row["output"], "output", row)]
+        return "output", [*alpaca_prompt(row, template), *as_reply(row["output"], "output", row)]
     if "prompt" in row and "completion" in row:
         # Only the completion is trained, even if the prompt has replies of its own.
         asked = read_messages(row["prompt"], "prompt", template)
@@ -45,6 +31,25 @@ def messages_in_known_layout(row: Row, template: str | None) -> tuple[str, list[
         ]
         return "completion", [*untrained, *as_reply(row["completion"], "completion", row)]
     return None
+
+
+def alpaca_prompt(row: Row, template: str | None) -> list[Any]:
+    """Return the messages of a row's history, instruction and input."""
+    parts = (as_text(row.get(name), name, row) for name in ("instruction", "input"))
+    question = "\n\n".join(filter(None, parts))
+    history = structured(row.get("history"), "history") or []
+    pairs = history if isinstance(history, list) else [None]
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise BadRowError(
+            "history", "it must be a list of pairs, each of an instruction and its output."
+        )
+    earlier = [
+        {"role": role, "content": text}
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    asked = read_messages(question, "instruction", template)
+    return [*earlier, *asked]
 
 
 def as_reply(value: Any, column: str, row: Row) -> list[Any]:
@@ -72,7 +77,8 @@ def as_text(value: Any, column: str, row: Row) -> Any:
     return json.dumps(value) if isinstance(value, int | float) else value
 
 
-def _from_sharegpt(turn: Any) -> Any:
+def from_sharegpt(turn: Any) -> Any:
+    """Return a turn of ShareGPT as a message, and anything else as it is."""
     if not isinstance(turn, dict) or "from" not in turn:
         return turn
     others = {name: value for name, value in turn.items() if name not in ("from", "value")}

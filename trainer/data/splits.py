@@ -8,6 +8,7 @@ import numpy as np
 
 from config.errors import UserError, raise_problems
 from config.schema import Config, DataConfig
+from rollout.batch import Array
 from rollout.environments.tools.client import read_schemas
 from rollout.tokenizer import Tokenizer
 from trainer.console.bars import Bar, bar
@@ -22,6 +23,9 @@ from trainer.data.identity import IDENTITY, locate
 from trainer.data.image_processing import ImageProcessing
 from trainer.data.locations import find_files
 from trainer.data.plain_rows import PlainRowCheck
+from trainer.data.preference_layouts import preference_columns
+from trainer.data.preference_rows import PreferenceReader
+from trainer.data.preferences import PreferenceSet, RewardPairSet
 from trainer.data.prompts import PromptSet
 from trainer.data.rows import LocatedRow, Row
 from trainer.data.sft_layouts import CONVERSATION_COLUMNS
@@ -37,7 +41,7 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
     The problems of all files are raised together.
     """
     data = config.data
-    split_class = DemonstrationSet if config.supervised else PromptSet
+    split_class = _split_class(config)
     tools = None
     if config.rollout.has_tools:
         tools = read_schemas(
@@ -47,7 +51,7 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
         )
     encoder = PromptEncoder(data, tokenizer, ImageProcessing.of(tokenizer, data), tools)
     fit = TemplateFit(encoder, config.supervised)
-    read_row = _row_reader(config, encoder, fit)
+    read_row = (_preference_reader if config.reads_pairs else _row_reader)(config, encoder, fit)
     check = None if config.supervised else PlainRowCheck(config, fit, bool(encoder.images))
     stores, problems = [], []
     train_files = [] if config.trainer.val_only and not data.val_fraction else data.train_files
@@ -61,15 +65,38 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
         except UserError as error:
             problems += error.problems
     raise_problems(problems)
-    training, validation = stores
+    training = stores[0]
     if not data.val_fraction:
-        return (
-            split_class("train", training, np.arange(len(training)), encoder),
-            split_class("val", validation, np.arange(len(validation)), encoder),
-        )
+        whole = [(store, np.arange(len(store))) for store in stores]
+        return _measured(split_class, whole, encoder)
     order = np.random.default_rng(data.seed or 0).permutation(len(training))
     held_out = order[: max(1, round(data.val_fraction * len(training)))]
     return _divided(split_class, training, held_out.tolist(), encoder)
+
+
+def _split_class(config: Config) -> type[PromptSet]:
+    if config.reads_pairs:
+        return RewardPairSet if config.trains_reward_model else PreferenceSet
+    return DemonstrationSet if config.supervised else PromptSet
+
+
+def _preference_reader(
+    config: Config, encoder: PromptEncoder, fit: TemplateFit
+) -> Callable[[str, Row], Example]:
+    """Return the function that turns a row of preferences, with its location, into an example."""
+    data = config.data
+    columns = preference_columns(data)
+    headers = Headers(data, is_sft=True, others=columns)
+    structs = ToolStructs([data.prompt_key, *columns], data.tools_key)
+    reader, unread = PreferenceReader(config, encoder, fit), UnreadFields(encoder)
+
+    def read_row(location: str, row: Row) -> Example:
+        example = reader.read(location, structs.as_written(location, headers.renamed(row)))
+        for side in example.preference.sides.values() if example.preference else ():
+            unread.observe(example._replace(messages=[*example.messages, *side]))
+        return example
+
+    return read_row
 
 
 def _row_reader(
@@ -129,7 +156,20 @@ def _divided(
     split_class: type[PromptSet], store: ExampleStore, held_out: list[int], encoder: PromptEncoder
 ) -> tuple[PromptSet, PromptSet]:
     is_held_out = np.isin(np.arange(len(store)), held_out)
-    return (
-        split_class("train", store, np.flatnonzero(~is_held_out), encoder),
-        split_class("val", store, np.flatnonzero(is_held_out), encoder),
-    )
+    parts = [(store, np.flatnonzero(~is_held_out)), (store, np.flatnonzero(is_held_out))]
+    return _measured(split_class, parts, encoder)
+
+
+def _measured(
+    split_class: type[PromptSet], parts: list[tuple[ExampleStore, Array]], encoder: PromptEncoder
+) -> tuple[PromptSet, PromptSet]:
+    """Return the two splits of these stores and rows. The problems of both are raised together."""
+    splits: list[PromptSet] = []
+    problems: list[str] = []
+    for name, (store, rows) in zip(("train", "val"), parts, strict=True):
+        try:
+            splits.append(split_class(name, store, rows, encoder))
+        except UserError as error:
+            problems += error.problems
+    raise_problems(problems)
+    return splits[0], splits[1]

@@ -70,7 +70,7 @@ class TemplateFit:
 
     def fitted(self, example: Example, row: Row) -> Example:
         """Return the example as the template needs it, or raise if a part would be lost."""
-        messages = self._with_system_column(list(map(self._renamed, example.messages)), row)
+        messages = self.with_system_column(list(map(self._renamed, example.messages)), row)
         example = example._replace(messages=messages)
         variables = example.extra_info if self._is_sft else {}
         is_templated = self._encoder.uses_template(messages[:1] if self._is_sft else messages)
@@ -104,7 +104,8 @@ class TemplateFit:
             renamed["tool_calls"] = list(map(_with_text_arguments, message["tool_calls"]))
         return renamed | {"role": self._roles.get(message["role"], message["role"])}
 
-    def _with_system_column(self, messages: Messages, row: Row) -> Messages:
+    def with_system_column(self, messages: Messages, row: Row) -> Messages:
+        """Return the messages with the row's own system message in front."""
         system = row.get(column := self._data.system_key or "")
         if not isinstance(system, str) or not system.strip():
             return messages

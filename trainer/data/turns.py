@@ -76,7 +76,7 @@ class TurnEncoder:
                 "tokenizer."
             )
         eos = tokenizer.backend.eos_token_id
-        self._default_end_token = tokenizer.stop_ids[0] if eos is None else eos
+        self.default_end_token = tokenizer.stop_ids[0] if eos is None else eos
 
     def spans(self, example: Example) -> list[TrainedSpan]:
         """Return a conversation's training sequences.
@@ -92,6 +92,19 @@ class TurnEncoder:
             else:
                 for turn, _ in run:
                     _add_turn(spans, turn, self._tokens(example, turn))
+        return spans
+
+    def spans_as_written(self, example: Example) -> list[TrainedSpan]:
+        """Return the `spans`, but train the last turn on all that the template writes for it.
+
+        That is often a newline after the end token, which TRL counts in a reply's log-prob.
+        """
+        *earlier, last = _trained_turns(example)
+        before = example._replace(messages=example.messages[: last.number])
+        spans = self.spans(before) if earlier else []
+        context, reply = self._split(*self._texts(example, example.messages[: last.number + 1]))
+        context = self._encoder.with_image_tokens(context, last.images, example.location)
+        _add_turn(spans, last, Tokens(context, reply))
         return spans
 
     def longest_span(self, example: Example, limit: int) -> int:
@@ -154,7 +167,7 @@ class TurnEncoder:
             prompt = example._replace(messages=earlier, images=turn.images)
             [context] = self._encoder.encode([prompt])
             [reply] = self._tokenizer.encode_rendered([message["content"]])
-            return Tokens(context, [*reply, self._default_end_token])
+            return Tokens(context, [*reply, self.default_end_token])
         context, reply = self._tokenized(*self._texts(example, messages), message)
         return Tokens(
             self._encoder.with_image_tokens(context, turn.images, example.location), reply
@@ -175,6 +188,10 @@ class TurnEncoder:
         return texts
 
     def _tokenized(self, context_text: str, reply_text: str, message: dict[str, Any]) -> Tokens:
+        context, reply = self._split(context_text, reply_text)
+        return Tokens(context, self._up_to_end_token(reply, "tool_calls" in message))
+
+    def _split(self, context_text: str, reply_text: str) -> Tokens:
         context, full = self._tokenizer.encode_rendered([context_text, context_text + reply_text])
         if full[: len(context)] == context:
             reply = full[len(context) :]
@@ -182,7 +199,7 @@ class TurnEncoder:
             # A token spans the boundary, but in generation the model would see the context's own
             # last token.
             [reply] = self._tokenizer.encode_rendered([reply_text])
-        return Tokens(context, self._up_to_end_token(reply, "tool_calls" in message))
+        return Tokens(context, reply)
 
     def _context_and_reply(self, render: Render, messages: Messages) -> tuple[str, str] | None:
         """Split the template's text into the last message's context and reply, if possible."""
@@ -243,7 +260,7 @@ class TurnEncoder:
         # token.
         if following := tokenizer.next_turn_ids["tool" if calls_tool else "user"]:
             return [*reply, *following]
-        return [*reply[:text_end], self._default_end_token]
+        return [*reply[:text_end], self.default_end_token]
 
 
 def _trained_turns(example: Example) -> list[_Turn]:
