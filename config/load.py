@@ -22,6 +22,7 @@ from config.compat.older_names import (
     is_placeholder,
     translate_values,
 )
+from config.compat.precision import DTYPE_KEYS, translate_dtypes
 from config.compat.sft_names import from_sft_name
 from config.compat.verl_keys import listed_keys, refusals, why_it_cannot_matter
 from config.errors import UserError, first_line, raise_problems
@@ -30,7 +31,7 @@ from config.schema import ACTOR, MODE, MODEL, ROLLOUT, SETTINGS, Config
 from config.show import without_secrets
 
 VARIABLE = re.compile(r"oc\.env\s*:[\s'\"\\]*(?:(\w+)|\$\{([\w.]+)\})")
-_TRANSLATED = [*TRANSLATED_KEYS, *ASYNC_KEYS]
+_TRANSLATED = [*TRANSLATED_KEYS, *ASYNC_KEYS, *DTYPE_KEYS]
 _MAPPINGS = [key for key, declared in SETTINGS.items() if declared.is_mapping]
 
 
@@ -131,6 +132,8 @@ def interpret(written: dict[str, Any], entry: str = "ppo") -> tuple[Config, list
     problems += translate_values(older, values, given)
     asynchronous = {key: resolved(key) for key in ASYNC_KEYS if key in given}
     problems += translate_async(asynchronous, values, given)
+    dtypes = {key: resolved(key) for key in DTYPE_KEYS if key in given}
+    problems += translate_dtypes(dtypes, values, given)
     interpolated_keys = re.findall(r"\$\{([\w.]+)", str(list(written.values())))
     for key, spelling in given.items():
         is_interpolated = any(is_under(spelling, name) for name in interpolated_keys)

@@ -3,6 +3,7 @@ import functools
 import gc
 import logging
 import os
+import shutil
 import sys
 from contextlib import nullcontext
 
@@ -66,6 +67,17 @@ def tiny_model(tmp_path_factory):
             return write_vision_model(tmp_path_factory.mktemp(family), family)
         return write_model(tmp_path_factory.mktemp(family), family, critic)
 
+    return folder
+
+
+@pytest.fixture(scope="session")
+def published(tiny_model, tmp_path_factory):
+    """Gives the folder of a tiny model that is stored in bf16, as published ones are."""
+    from tests.support.models import stock_model
+
+    folder = tmp_path_factory.mktemp("bf16") / "model"
+    shutil.copytree(tiny_model(), folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    stock_model(tiny_model()).bfloat16().save_pretrained(folder)
     return folder
 
 

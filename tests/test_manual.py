@@ -15,6 +15,7 @@ import pytest
 
 from config.compat.async_names import ASYNC_KEYS
 from config.compat.older_names import TRANSLATED_KEYS, current_name
+from config.compat.precision import DTYPE_KEYS
 from config.compat.sft_names import from_sft_name
 from config.compat.verl_keys import why_it_cannot_matter
 from config.key_patterns import is_under
@@ -59,7 +60,7 @@ def test_a_pages_links_and_files_exist(page):
         assert (ROOT / file).exists(), file
 
 
-KEYS = [*SETTINGS, *TRANSLATED_KEYS, *ASYNC_KEYS]
+KEYS = [*SETTINGS, *TRANSLATED_KEYS, *ASYNC_KEYS, *DTYPE_KEYS]
 SECTIONS = {key.partition(".")[0] for key in KEYS} | {"custom_reward_function", "reward_model"}
 KEY_PARTS = {part for key in KEYS for part in key.split(".")}
 DATA_COLUMNS = {"reward_model.ground_truth", "reward_model.style"}

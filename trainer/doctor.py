@@ -111,7 +111,8 @@ def _job_findings(jobs: list[Config]) -> Iterator[Finding]:
         else:
             yield Finding("loggers", "pass", ", ".join(["metrics.jsonl", *config.trainer.logger]))
         short_wait = {} if WAIT_KEY in config.given else {WAIT_KEY: WAIT_FOR_DEVICES_S}
-        yield from run_check("devices", cluster_findings(config.with_values(short_wait)))
+        roles = {} if has_failed else roles_of(config)
+        yield from run_check("devices", cluster_findings(config.with_values(short_wait), roles))
 
 
 def fetch(config: Config) -> Iterator[str]:

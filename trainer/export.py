@@ -36,9 +36,9 @@ from workers.checkpoint.source import in_layout_of, write_description
 from workers.models.adapter import Adapter
 from workers.models.adapter_files import ADAPTER_FOLDER
 from workers.models.loading import file_weights, plain_tensors, stored_blocks
+from workers.runtime.device import DTYPES
 from workers.runtime.rounding import round_without_bias
 
-DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 WITHOUT_SOURCE = (
     "Without the model that the run started from, the export has transformers' default tensor "
     "names, and lacks any layers that training does not hold, such as those for multi-token "
@@ -52,7 +52,9 @@ def main(arguments: list[str]) -> None:
         "checkpoint", type=Path, help="a global_step_<N> folder, or a run folder for its latest"
     )
     parser.add_argument("out", type=Path, help="a folder that does not exist yet, or is empty")
-    parser.add_argument("--dtype", choices=DTYPES, default="bf16")
+    parser.add_argument(
+        "--dtype", choices=DTYPES, help="by default fp16 for a run in fp16, and otherwise bf16"
+    )
     lora = parser.add_mutually_exclusive_group()
     lora.add_argument(
         "--adapter", action="store_true", help="write a LoRA run's adapter, not the merged model"
@@ -92,9 +94,7 @@ def main(arguments: list[str]) -> None:
             shutil.copytree(adapter, temporary_path(out), dirs_exist_ok=True)
             temporary_path(out).rename(out)
         else:
-            _export_model(
-                checkpoint, options.base, options.trust_remote_code, DTYPES[options.dtype], out
-            )
+            _export_model(checkpoint, options.base, options.trust_remote_code, options.dtype, out)
     except (OSError, ValueError, UserError, dcp.CheckpointException) as error:
         cause = str(error) if isinstance(error, UserError) else cause_of(error)
         raise UserError(
@@ -106,12 +106,15 @@ def main(arguments: list[str]) -> None:
 
 
 def _export_model(
-    checkpoint: Checkpoint, base: str | None, trusts_code: bool, dtype: torch.dtype, out: Path
+    checkpoint: Checkpoint, base: str | None, trusts_code: bool, precision: str | None, out: Path
 ) -> None:
     """Write the actor's full weights to `out`. A LoRA adapter is merged into its base model."""
     actor = checkpoint.folder / ACTOR_ROLE
     model = PolicyModelConfig(base or _model_settings(checkpoint)["path"], trusts_code)
     architecture = read_architecture(actor / DESCRIPTION, model)
+    # A checkpoint's config.json has the dtype that the run computed in.
+    default = "fp16" if architecture.dtype == torch.float16 else "bf16"
+    dtype = DTYPES[precision or default]
     tokenizer = Tokenizer(actor / DESCRIPTION, model)
     build = functools.partial(build_meta_model, architecture, dtype, model.trust_remote_code)
     meta_model, source = build(), None
@@ -202,16 +205,16 @@ def _checkpoint_blocks(
 
     It may lack the towers of a multimodal model.
     """
-    in_towers = tower_prefixes(meta_model)
+    in_towers, dtype = tower_prefixes(meta_model), meta_model.dtype
+    # Rounding to the nearest would lose the small updates of weights that are not dithered.
+    needs_dithering = dtype in DITHERED and DITHERED[dtype] + MODEL not in stored
     for block in stored_blocks(meta_model):
         keys = {
             name: key
             for name in block
             if (key := stored_key(MODEL + name, stored)) in stored or not name.startswith(in_towers)
         }
-        # Rounding to the nearest would lose the small updates of weights that are not dithered.
-        is_dithered = DITHERED + MODEL in stored
-        inexact = [name for name in keys if block[name].dtype == torch.bfloat16 and not is_dithered]
+        inexact = [name for name in keys if block[name].dtype == dtype and needs_dithering]
         dtypes = {name: block[name].dtype for name in keys} | dict.fromkeys(inexact, torch.float32)
         tensors = {
             name: torch.empty_like(block[name], dtype=dtypes[name], device="cpu") for name in keys
@@ -224,7 +227,7 @@ def _checkpoint_blocks(
                 no_dist=True,
             )
         for name in inexact:
-            tensors[name] = round_without_bias(tensors[name], torch.bfloat16, name)
+            tensors[name] = round_without_bias(tensors[name], dtype, name)
         yield tensors.items()
 
 

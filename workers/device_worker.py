@@ -20,7 +20,7 @@ from config.findings import Finding
 from config.log import log
 from single_controller.base import Dispatch, Execute, Worker, register
 from single_controller.base.worker import Rendezvous
-from workers.runtime.device import GIB, Device, require_device, tune_process
+from workers.runtime.device import GIB, Device, require_device, require_kernels, tune_process
 
 # On a GPU, the probe is large enough to take the transports that real shards take. On a CPU, it is
 # small enough for gloo to copy it without OpenMP: a second thread pool stops libgomp from spinning,
@@ -29,6 +29,14 @@ PROBE_NUMBERS = {"cuda": 2**18, "cpu": 2**10}
 # If this fraction of a GPU's memory is taken, another job is using it. The CUDA context and NCCL
 # take far less.
 BUSY_FRACTION = 0.25
+
+
+class DeviceInfo(NamedTuple):
+    """A device's name, the precision that it computes in, and a GPU's compute capability."""
+
+    name: str
+    precision: str
+    capability: tuple[int, ...]
 
 
 class DeviceMemory(NamedTuple):
@@ -60,13 +68,21 @@ class DeviceWorker(Worker):
             log.addHandler(handler)
 
     @register(Dispatch.ONE_TO_ALL)
-    def connect(self, device: str, precision: str, timeout_s: float) -> str:
-        """Join the process group, and return the precision in which all ranks compute."""
+    def connect(
+        self, device: str, precision: str, timeout_s: float, allows_fp16: bool = False
+    ) -> str:
+        """Join the process group, and return the dtype in which all ranks compute."""
         require_device(device)
         tune_process(device)
+        require_kernels(device)
         self.init_process_group(device, timeout_s)
-        self.device = Device.of_this_rank(device, precision, timeout_s)
+        self.device = Device.of_this_rank(device, precision, timeout_s, allows_fp16)
         return str(self.device.dtype).removeprefix("torch.")
+
+    @register(Dispatch.ONE_TO_ALL)
+    def describe_device(self) -> DeviceInfo:
+        capability = torch.cuda.get_device_capability() if self.device.is_gpu else ()
+        return DeviceInfo(self.device.name, self.device.precision, capability)
 
     @register(Dispatch.ONE_TO_ALL, Execute.RANK_ZERO)
     def offer_rendezvous(self, is_on_one_node: bool) -> Rendezvous:

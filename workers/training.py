@@ -22,6 +22,7 @@ from workers.device_worker import DeviceWorker
 from workers.models.adapter_files import ADAPTER_FOLDER
 from workers.models.sharded_model import ShardedModel
 from workers.optim.learner import BackwardOrder, Learner, UpdateReport
+from workers.optim.loss_scale import LossScale
 from workers.optim.optimizer import Optimizer
 from workers.optim.teacher import Teacher
 from workers.roles import Role, Roles, loaded_roles, trained_roles
@@ -190,7 +191,8 @@ class TrainingWorker:
         model, settings = self.models[name], role.training
         stays_on_host = role.fsdp.offload_policy
         optimizer = Optimizer(model.module, settings.optim, settings.grad_clip, stays_on_host)
-        self.learners[name] = learner = Learner(model, optimizer)
+        loss_scale = LossScale() if model.device.dtype == torch.float16 else None
+        self.learners[name] = learner = Learner(model, optimizer, loss_scale=loss_scale)
         key = f"{role.keys.fsdp}.optimizer_offload"
         state = self._offload.add(optimizer, key, role.fsdp.optimizer_offload)
         self._needed_to_train[name] = [self._weights[name], state]

@@ -116,7 +116,9 @@ def _checks(cases: dict[str, Case], skipped: list[str], folder: Path) -> Iterato
     for shape, case in cases.items():
         shares_prompts = case.samples > 1 and not case.lora_rank
         if shares_prompts and "gradient" not in skipped:
-            yield f"{shape}, gradient", on_model(check_gradient, replace(case, prompts=2), compiles)
+            small = replace(case, prompts=2)
+            yield f"{shape}, gradient", on_model(check_gradient, small, compiles)
+            yield f"{shape}, gradient in fp16", on_model(check_gradient, small, compiles, "fp16")
         modes = {"compiled": True, "eager": False} if compiles else {"eager": False}
         for mode, compiled in list(modes.items())[: 1 if case.lora_rank else None]:
             yield f"{shape}, Tandem {mode}", on_model(check_update, case, compiled)

@@ -25,6 +25,7 @@ RECIPES = {
         f"{REF}.fsdp_config.param_offload=true",
     ],
     "lora": [f"{MODEL}.lora_rank=16", f"{ACTOR}.optim.lr=1e-2"],
+    "fp16": ["trainer.precision=fp16"],
 }
 REWARD = f"""
 def compute_score(solution_str):

@@ -16,12 +16,12 @@ from rollout.batch import Batch
 class StockUpdate:
     """Prompts have one length and padding is on the right, so the fast, maskless kernel runs."""
 
-    def __init__(self, folder: Path, batch: Batch, in_bf16: bool) -> None:
+    def __init__(self, folder: Path, batch: Batch, dtype: torch.dtype) -> None:
         self.model = (
             AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device()).train()
         )
         self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=0, fused=True)
-        self._in_bf16 = in_bf16
+        self._dtype = dtype
         self._loss: Callable[..., Tensor] = _loss
         prompts = torch.tensor(
             np.stack([batch.prompts[group_id].token_ids for group_id in batch.groups])
@@ -44,21 +44,23 @@ class StockUpdate:
             if rows % size == 0 and (size * width <= most_tokens or size == 1)
         )
 
-    def backward(self, rows: int) -> None:
+    def backward(self, rows: int, scale: float = 1) -> None:
         self.model.zero_grad()
         for ids, weights in zip(self._ids.split(rows), self._weights.split(rows), strict=True):
-            with torch.autocast(device(), torch.bfloat16, enabled=self._in_bf16):
+            with torch.autocast(device(), self._dtype, enabled=self._dtype != torch.float32):
                 output = self.model(ids[:, :-1], use_cache=False, logits_to_keep=weights.shape[1])
-            self._loss(output.logits, ids[:, -weights.shape[1] :], weights).backward()
+            self._loss(output.logits, ids[:, -weights.shape[1] :], weights * scale).backward()
 
     def step(self, rows: int) -> None:
         self.backward(rows)
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self._optimizer.step()
 
-    def gradient(self) -> dict[str, Tensor]:
-        self.backward(rows=1)
-        return {name: parameter.grad for name, parameter in self.model.named_parameters()}
+    def gradient(self, scale: float = 1) -> dict[str, Tensor]:
+        self.backward(1, scale)
+        return {
+            name: parameter.grad.div_(scale) for name, parameter in self.model.named_parameters()
+        }
 
 
 def _loss(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:

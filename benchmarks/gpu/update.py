@@ -1,6 +1,7 @@
 """The gradient, memory and speed of an update at a real size, beside stock transformers'."""
 
 import gc
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,7 +25,8 @@ from rollout.episodes import Episode
 from trainer.algorithms.registry import roles_of
 from trainer.memory.estimate import Estimate, Hardware
 from trainer.memory.shape import shapes_of
-from workers.runtime.device import GIB
+from workers.attention.choice import installed_kernels
+from workers.runtime.device import GIB, has_native_bf16
 
 STOCK_TOKENS = 16384
 GENERATED_TOKENS = 8
@@ -56,7 +58,9 @@ class Case:
 
 
 @contextmanager
-def workers_for(case: Case, folder: Path, compiled: bool) -> Iterator[Driver]:
+def workers_for(
+    case: Case, folder: Path, compiled: bool, precision: str = "auto"
+) -> Iterator[Driver]:
     """Started as a launch would start them, with the plan's own settings."""
     line = [
         "data.train_files=none",
@@ -71,6 +75,7 @@ def workers_for(case: Case, folder: Path, compiled: bool) -> Iterator[Driver]:
         f"{ROLLOUT}.n={case.samples}",
         f"{ROLLOUT}.name=hf",
         "trainer.launcher=local",
+        f"trainer.precision={precision}",
         f"trainer.device={machine.device()}",
         f"trainer.default_local_dir={folder}",
     ]
@@ -78,27 +83,27 @@ def workers_for(case: Case, folder: Path, compiled: bool) -> Iterator[Driver]:
         yield workers
 
 
-def check_gradient(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
+def check_gradient(
+    case: Case, folder: Path, compiled: bool, precision: str = "auto"
+) -> dict[str, Any]:
     """Against stock transformers in fp32.
 
-    In bf16 it may be twice as far from that as stock transformers is.
+    In 16 bits it may be twice as far from that as stock transformers is, at the same loss scale.
     """
     batch, found = case.batch(), dict[str, Tensor]()
-    with workers_for(case, folder, compiled) as workers:
-        in_bf16 = _worker(workers).device.dtype == torch.bfloat16
+    with workers_for(case, folder, compiled, precision) as workers:
+        dtype = _worker(workers).device.dtype
         _keep_gradient(_worker(workers), found)
-        workers.update_actor(batch, lr=0)
+        scale = workers.update_actor(batch, lr=0).get("actor/loss_scale", 1)
         failures = list(_fallbacks(workers, compiled))
-    exact = StockUpdate(folder, batch, in_bf16=False).gradient()
-    error = relative_distance(found, exact)
-    stock_error = (
-        relative_distance(StockUpdate(folder, batch, in_bf16=True).gradient(), exact)
-        if in_bf16
-        else 0.0
-    )
-    if not error < max(2 * stock_error, SMALLEST_TOLERANCE):
+    exact = StockUpdate(folder, batch, torch.float32).gradient()
+    error, stock_error = relative_distance(found, exact), 0.0
+    if dtype != torch.float32:
+        stock_error = relative_distance(StockUpdate(folder, batch, dtype).gradient(scale), exact)
+    if not (error < max(2 * stock_error, SMALLEST_TOLERANCE) and math.isfinite(stock_error)):
         failures.append("the gradients differ by more than rounding explains")
-    return {"error": error, "error_of_stock_in_bf16": stock_error, "failures": failures}
+    figures = {"error": error, "error_of_stock": stock_error, "loss_scale": scale}
+    return figures | {"failures": failures}
 
 
 def check_update(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
@@ -142,7 +147,9 @@ def check_update(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
 
 def check_stock(case: Case, folder: Path, compiled: bool) -> dict[str, Any]:
     """With the largest micro-batch that fits."""
-    stock = StockUpdate(folder, batch := case.batch(), in_bf16=machine.device() == "cuda")
+    on_a_gpu = torch.bfloat16 if has_native_bf16(machine.device()) else torch.float16
+    dtype = on_a_gpu if machine.device() == "cuda" else torch.float32
+    stock = StockUpdate(folder, batch := case.batch(), dtype)
     if compiled:
         stock.compile()
     for rows in stock.micro_batch_sizes(case.tokens or STOCK_TOKENS):
@@ -193,7 +200,7 @@ def _fallbacks(workers: Driver, compiled: bool) -> Iterator[str]:
     model, device = workers.models["actor"].info, _worker(workers).device
     if model.unpackable_because:
         yield f"the model was not packed, since {model.unpackable_because}"
-    elif device.is_gpu and model.kernel == "sdpa":
+    elif installed_kernels(device.torch_device) and model.kernel == "sdpa":
         yield "attention fell back to SDPA"
     if compiled and (device.compiler.failure or not device.compiler.variants):
         yield f"torch.compile fell back to eager execution: {device.compiler.failure}"

@@ -78,12 +78,6 @@ MISSING_FEATURES = [
             f"{ROLLOUT}.trace.{{token2text,project_name,experiment_name,max_samples_per_step_per_worker}}",
         ),
     ),
-    Feature(
-        "float16",
-        [f"{{{ROLLOUT},{FSDP}}}.dtype", f"{FSDP}.mixed_precision.param_dtype"],
-        "Use trainer.precision.",
-        _other_than("bfloat16", "bf16", "auto"),
-    ),
     Feature("the optimal-token-baseline estimator", [f"{ACTOR}.calculate_sum_pi_squared"]),
     Feature(
         "a command after profiling",

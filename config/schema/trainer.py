@@ -23,8 +23,9 @@ class TrainerConfig:
     n_gpus_per_node: int | None = setting(None, at_least=1)
     """Number of workers per node; null is one per GPU, or a single worker on a CPU."""
     v1: ModeConfig = section(ModeConfig)
-    precision: Literal["auto", "bf16", "fp32"] = setting("auto")
-    """Compute precision; auto chooses bf16 if the hardware supports it."""
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = setting("auto")
+    """Compute precision; auto chooses bf16 if the hardware supports it, and otherwise fp16 with
+    loss scaling on a GPU and fp32 on a CPU."""
     gpu_memory_gb: float | None = setting(None, above=0)
     """Memory per device in GiB that the memory planner assumes; null uses the GPU's actual
     memory."""

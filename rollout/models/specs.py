@@ -24,6 +24,8 @@ class ModelSpec:
     """How it reads images: as Qwen-VL, SmolVLM or Gemma 3 does. None trains on text alone."""
     unpackable_because: str | None = None
     """A reason to run it one row at a time, if the probe at start-up would miss that reason."""
+    overflows_in_fp16: bool = False
+    """Whether its published models have activations beyond the largest number of fp16."""
     vllm_weights: Callable[[Weights], Weights] | None = None
     """A function that turns a checkpoint's tensors into those that vLLM can reload."""
     vllm_loads_last: tuple[str, ...] = ()
@@ -77,10 +79,15 @@ _QWEN_VL = replace(
 )
 _WITH_TOWER = replace(_MULTIMODAL, vision_tower="vision_tower", vllm_has_text_class=True)
 MODEL_SPECS = {
-    "gemma3": replace(_WITH_TOWER, images="square", vllm_packages=("torchvision",)),
+    "gemma2": ModelSpec(overflows_in_fp16=True),
+    "gemma3": replace(
+        _WITH_TOWER, images="square", vllm_packages=("torchvision",), overflows_in_fp16=True
+    ),
+    "gemma3_text": ModelSpec(overflows_in_fp16=True),
     "gemma4": replace(
         _WITH_TOWER, tiny_config={"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 0}
     ),
+    "glm4": ModelSpec(overflows_in_fp16=True),
     "gpt_oss": ModelSpec(vllm_weights=_one_expert_at_a_time, vllm_loads_last=(".sinks",)),
     "idefics3": replace(
         _MULTIMODAL, language_model="text_model", vision_tower="vision_model", images="tiles"

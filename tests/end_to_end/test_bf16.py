@@ -1,14 +1,11 @@
 """From a bf16 checkpoint at a small learning rate, a bf16 run learns as an fp32 run does."""
 
-import shutil
-
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tests.support.launches import ACTOR, MODEL, letter_task, read_metrics, train
-from tests.support.models import stock_model
 from tests.support.workers import local_workers, open_workers
 from tests.workers.test_gradient import training_batch
 from trainer import export
@@ -21,17 +18,6 @@ SDPO = [
     f"{ACTOR}.policy_loss.loss_mode=sdpo",
     f"{ACTOR}.self_distillation.success_reward_threshold=0.1",
 ]
-
-
-@pytest.fixture(scope="module")
-def published(tiny_model, tmp_path_factory):
-    folder = shutil.copytree(
-        tiny_model(),
-        tmp_path_factory.mktemp("bf16") / "model",
-        ignore=shutil.ignore_patterns("*.safetensors*"),
-    )
-    stock_model(tiny_model()).bfloat16().save_pretrained(folder)
-    return folder
 
 
 def weights(folder):

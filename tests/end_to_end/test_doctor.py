@@ -102,7 +102,7 @@ def test_a_fault_in_a_probe_comes_with_its_fix(tmp_path, options, report):
         suggesting_fixes(),
         reserved_group(config, Faulty, tmp_path) as group,
     ):
-        list(device_findings(config, group))
+        list(device_findings(config, group, {}))
 
 
 def test_nodes_that_disagree_and_variables_that_reach_the_workers(tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ ABSENT = ["ray", "vllm", "flash_attn", "optimi", "wandb", "plotly", "math_verify
 # Of the recipes, LoRA needs the most packages.
 ONE_RECIPE = """
 from benchmarks.gpu.learning import RECIPES
-del RECIPES["grpo"], RECIPES["ppo with offload"]
+del RECIPES["grpo"], RECIPES["ppo with offload"], RECIPES["fp16"]
 """
 
 
@@ -42,10 +42,11 @@ def test_it_passes_on_a_cpu_without_ray_and_vllm(tmp_path, is_whole):
     assert done.returncode == 0, done.stdout + done.stderr
     record = json.loads((tmp_path / "out.json").read_text())
     checks = record["checks"]
-    assert (record["device"], record["targets"], len(checks)) == ("CPU", [], 11 if is_whole else 7)
-    for recipe in ("grpo", "ppo with offload", "lora") if is_whole else ["lora"]:
+    assert (record["device"], record["targets"], len(checks)) == ("CPU", [], 13 if is_whole else 8)
+    for recipe in ("grpo", "ppo with offload", "lora", "fp16") if is_whole else ["lora"]:
         assert checks[f"learning, {recipe}"]["last_reward"] > 0.5
     assert checks["tiny, gradient"]["error"] < (0.02 if has_native_bf16("cpu") else 1e-4)
+    assert 1e-4 < checks["tiny, gradient in fp16"]["error"] < 0.005
     assert checks["a KV cache kept under new weights"]["log_prob_gap"] < 1e-4
     assert checks["a layer of experts"]["error"] < 1e-4
     assert checks["tiny, stock eager"]["tokens_per_second"] > 0
@@ -74,6 +75,6 @@ def test_its_lines_for_a_gpu_run_and_a_slower_kernel_is_a_failure(tmp_path, monk
         assert update["kernel"] == "varlen"
         assert update["planned_gib"] > update["peak_allocated_gib"] > 0
         monkeypatch.setattr(flash, "varlen_attn", None)
-        with pytest.raises(SystemExit, match="Failed: tiny, gradient; tiny, Tandem eager"):
+        with pytest.raises(SystemExit, match=r"Failed: tiny, gradient; .*; tiny, Tandem eager"):
             checks("compiled", "stock")
     assert "attention fell back to SDPA" in (tmp_path / "out.json").read_text()

@@ -55,7 +55,12 @@ RUNS = {
         "actor_rollout_ref.model={lora_rank:2,target_modules:[v_proj]}",
         "data.max_response_length=1",  # Many groups then have no signal.
     ],
+    "fp16": ["algorithm.adv_estimator=grpo", "trainer.precision=fp16"],
 }
+# This loss overflows, and so leaves a scale at which the resumed run is far from overflowing.
+UNTIL_THE_STOP = {"fp16": ["actor_rollout_ref.actor.entropy_coeff=1000"]}
+# In fp16, another CPU rounds differently enough to sample other tokens.
+RECORDED_IN_FP16 = re.compile(r"actor/(lr|loss_scale|overflows)")
 
 
 def write_inputs():
@@ -101,7 +106,7 @@ def train_until_stop_step(name, overrides):
 def record_run(name):
     """Leave the stopped run in the folder `name`. Return what exporting and resuming it gave."""
     overrides = [*COMMON, *RUNS[name], f"trainer.default_local_dir={name}"]
-    train_until_stop_step(name, overrides)
+    train_until_stop_step(name, [*overrides, *UNTIL_THE_STOP.get(name, [])])
 
     subprocess.run(command("export", name, "exported", "--dtype=fp32"), check=True)
     weight_sums = {
@@ -111,11 +116,11 @@ def record_run(name):
 
     shutil.copytree(name, "resumed")
     subprocess.run(command("main_ppo", *overrides, "trainer.default_local_dir=resumed"), check=True)
-    metrics = {}
+    metrics, recorded = {}, RECORDED_IN_FP16 if name == "fp16" else RECORDED_METRICS
     for line in map(json.loads, Path("resumed/metrics.jsonl").read_text().splitlines()):
         if (step := line["step"]) > STOP_STEP:
             metrics[step] = {
-                key: value for key, value in line["data"].items() if RECORDED_METRICS.fullmatch(key)
+                key: value for key, value in line["data"].items() if recorded.fullmatch(key)
             }
     for step in metrics:
         for file in Path("resumed/episodes").glob(f"step_{step}.npz"):

@@ -21,6 +21,7 @@ from trainer.checks.output import ParameterCounts, folder_finding
 from trainer.checks.rewards import reward_findings
 from trainer.cluster.engine_choice import engine_name, engine_problems, vllm_problems
 from trainer.cluster.launcher import joins_a_cluster
+from trainer.cluster.precision import precision_problems
 from trainer.console.findings import report_findings, run_check
 from trainer.curriculum.order import Order
 from trainer.curriculum.sampler import UserSampler
@@ -81,7 +82,7 @@ def _model_findings(
     )
     yield from findings_for(
         "model",
-        model_problems(config, roles, tokenizer),
+        [*model_problems(config, roles, tokenizer), *precision_problems(config, roles)],
         f"{config.model.path} has {sizes[ACTOR_ROLE].total / 1e6:,.0f}M parameters{adapter}, and "
         "suits the launch.",
     )

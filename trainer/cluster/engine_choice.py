@@ -54,6 +54,11 @@ def engine_problems(config: Config, has_vllm: bool) -> Iterator[str]:
         )
 
 
+def needs_bf16_on_a_cpu(architecture: Any) -> bool:
+    """Return whether vLLM's CPU build runs this model in no other precision."""
+    return bool(choices_per_token(architecture) or linear_attention_layers(architecture))
+
+
 def vllm_problems(config: Config, architecture: Any, runs_here: bool) -> Iterator[str]:
     """Yield the reasons why vLLM could not run this model.
 
@@ -71,8 +76,7 @@ def vllm_problems(config: Config, architecture: Any, runs_here: bool) -> Iterato
         return
     precision = config.trainer.precision
     falls_back = precision == "auto" and runs_here and not has_native_bf16("cpu")
-    needs_bf16 = choices_per_token(architecture) or linear_attention_layers(architecture)
-    if needs_bf16 and (precision == "fp32" or falls_back):
+    if needs_bf16_on_a_cpu(architecture) and (precision in ("fp16", "fp32") or falls_back):
         yield (
             "On a CPU, vLLM has experts and linear attention only in bf16. Set "
             f"trainer.precision=bf16, or {instead}."

@@ -102,6 +102,8 @@ class Model:
         self.version = reports[0].version
         if ends_update:
             self.update = None
+        if fault := reports[0].fault:
+            raise diverged(f"The {self.name}'s {fault}")
         if weight := reports[0].non_finite_weight:
             raise diverged(f"After an update, the {self.name}'s {weight} is NaN, infinite or huge")
         return update.metrics(reports, lr)
@@ -138,6 +140,7 @@ class Model:
         distinct = answers[:: self.info.sequence_ranks]
         found = Batch.concat(rows for answer in distinct for rows in answer)
         batch = batch.join(found, *columns)
-        if self.role.kind != "reward":  # A reward that is not finite fails only its own episode.
+        # A reward that is not finite fails only its own episode, unless fp16 may be the cause.
+        if self.role.kind != "reward" or self.info.is_fp16:
             require_finite(batch, next(iter(columns)), self.name)
         return batch

@@ -12,10 +12,12 @@ from config.findings import Finding, findings_for
 from config.schema import ROLLOUT, Config, TrainerConfig
 from single_controller.base.group import Timeout, WorkerGroup
 from tandem_internal.paths import is_writable
-from trainer.cluster.engine_choice import engine_problems
+from trainer.cluster.engine_choice import engine_name, engine_problems
 from trainer.cluster.known_errors import suggesting_fixes
 from trainer.cluster.launcher import Placement, connected, open_group, reserved_devices
+from trainer.cluster.precision import allows_fp16, vllm_findings
 from workers.device_worker import DeviceWorker
+from workers.roles import Roles
 from workers.runtime.node import NodeReport, installed_versions
 
 
@@ -23,7 +25,7 @@ def nodes_have_vllm(group: WorkerGroup) -> bool:
     return all(report.has_vllm for report in group.prepared)
 
 
-def cluster_findings(config: Config) -> Iterator[Finding]:
+def cluster_findings(config: Config, roles: Roles) -> Iterator[Finding]:
     """Test the nodes and devices, on workers that are started for this alone."""
     with tempfile.TemporaryDirectory() as logs, connected(config), suggesting_fixes():
         if not is_writable(config.trainer.run_folder):  # Another check reports that.
@@ -31,7 +33,7 @@ def cluster_findings(config: Config) -> Iterator[Finding]:
         with reserved_devices(config) as (placement, replicas):
             with open_group(config, DeviceWorker, Path(logs), placement) as group:
                 yield from node_findings(config, group)
-                yield from device_findings(config, group)
+                yield from device_findings(config, group, roles)
 
             def test(index: int, placement: Placement) -> list[Finding]:
                 with open_group(config, DeviceWorker, Path(logs, str(index)), placement) as group:
@@ -54,7 +56,8 @@ def replica_findings(config: Config, group: WorkerGroup) -> list[Finding]:
     It needs no run folder.
     """
     failures = [one for one in node_findings(config, group, trains=False) if one.status == "fail"]
-    return failures or [one for one in device_findings(config, group) if one.status != "pass"]
+    findings = device_findings(config, group, {}, trains=False)
+    return failures or [one for one in findings if one.status != "pass"]
 
 
 def node_findings(config: Config, group: WorkerGroup, trains: bool = True) -> Iterator[Finding]:
@@ -107,18 +110,25 @@ def _shared_folder_finding(
     )
 
 
-def device_findings(config: Config, group: WorkerGroup) -> Iterator[Finding]:
+def device_findings(
+    config: Config, group: WorkerGroup, roles: Roles, trains: bool = True
+) -> Iterator[Finding]:
     """Let the workers form their process group, and test their collectives and kernels."""
     trainer, timeout_s = config.trainer, config.actor_rollout_ref.nccl_timeout
     group.set_timeout(
         Timeout(trainer.probe_timeout_s, "trainer.probe_timeout_s", logs_waiting=True)
     )
-    precision = group.connect(trainer.device, trainer.precision, timeout_s)[0]
+    may_use_fp16 = allows_fp16(config, roles)
+    dtype = group.connect(trainer.device, trainer.precision, timeout_s, may_use_fp16)[0]
     yield Finding(
         "devices",
         "pass",
-        f"{group.world_size} worker(s) on {trainer.device}, computing in {precision}.",
+        f"{group.world_size} worker(s) on {trainer.device}, computing in {dtype}.",
     )
+    has_engine = config.has_colocated_engines or not trains
+    is_vllm = engine_name(config.rollout, nodes_have_vllm(group)) == "vllm"
+    if trainer.device == "cuda" and has_engine and is_vllm:
+        yield from vllm_findings(group.describe_device())
     group.probe_collectives()
     yield Finding("collectives", "pass", "All-gather and all-reduce give the right values.")
     yield from dict.fromkeys(finding for findings in group.probe_kernels() for finding in findings)

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from config.errors import DivergedError
 from config.log import log
 from config.schema import ROLLOUT, Config
 from rollout.engines.settings import EngineSettings
@@ -41,6 +42,7 @@ from trainer.memory.workload import Workload
 from trainer.plugins import load_plugins
 from workers.colocated import ColocatedWorker
 from workers.roles import Roles, loaded_roles
+from workers.runtime.device import FP16_CURE
 
 
 @dataclass
@@ -52,6 +54,8 @@ class Workers:
     group: WorkerGroup
     models: Models | None = None
     generator: Generator | None = None
+    precision: str = "auto"
+    """The precision that the group has agreed on."""
 
 
 @contextmanager
@@ -82,7 +86,9 @@ def start_workers(
                 workers = Workers(config, group)
                 show(0.35)
                 report_findings(node_findings(config, group))
-                report_findings(device_findings(config, group), shown=("devices",))
+                roles = declare_roles(config) if declare_roles else {}
+                report_findings(device_findings(config, group, roles), shown=("devices",))
+                workers.precision = group.describe_device()[0].precision
                 _load_plugins(config, group)
                 if declare_roles:
                     plan = LaunchPlan(config, declare_roles, workload or Workload(), group)
@@ -101,6 +107,13 @@ def start_workers(
                     group.sync_weights()  # With no actor, the engine reads the model's files.
             group.set_timeout(stall_timeout(config.trainer))
             yield workers
+    except DivergedError as error:
+        if not workers or workers.precision != "fp16":
+            raise
+        raise DivergedError(
+            f"{error}\nThe run computes in fp16, whose largest number is 65,504, so the model may "
+            f"only have outgrown that. {FP16_CURE}"
+        ) from None
     except WorkerError as error:
         if error.fault is not Fault.MEMORY or not workers:
             raise
@@ -131,6 +144,10 @@ def _start_generator(
     if not config.has_separate_engines:
         workers.group.start_engine(settings)
         return Generator(workers.group, stop, settings)
+
+    # A newer GPU would choose bf16 by itself, and round the trainer's small updates away.
+    if workers.precision == "fp16":
+        config = config.with_values({"trainer.precision": "fp16"})
 
     def start_replica(index: int, check: Callable[[], None]) -> WorkerGroup:
         logs = log_dir / f"replica_{index}"

@@ -68,6 +68,8 @@ def _summed(reports: list[UpdateReport]) -> Metrics:
         "grad_norm": float(np.mean(finite or norms)),
         "skipped_updates": len(norms) - len(finite),
     }
+    if scale := reports[0].loss_scale:
+        metrics |= {"loss_scale": scale, "overflows": reports[0].overflows}
     tokens = max(1, sum(report.tokens for report in reports))
     for report in reports:
         for terms, divisor in ((report.loss_terms, len(norms)), (report.token_sums, tokens)):

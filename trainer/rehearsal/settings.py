@@ -9,6 +9,7 @@ from typing import Any
 
 from config.schema import (
     ACTOR,
+    ACTOR_ROLE,
     EXPERT_PARALLEL,
     FSDP_SECTIONS,
     ROLLOUT,
@@ -17,6 +18,7 @@ from config.schema import (
 )
 from rollout.models.tiny_model import TINY_EXPERTS
 from trainer.algorithms.registry import algorithm_class
+from trainer.cluster.engine_choice import needs_bf16_on_a_cpu
 from trainer.memory.plan import PlannedKeys
 from trainer.rehearsal.hardware import RehearsalHardware
 from trainer.storage.job_paths import OUTPUTS
@@ -43,6 +45,16 @@ def stand_in(role: Role, folder: Path) -> dict[str, Any]:
         if names := role.model.target_parameters:  # The tiny model lacks most blocks.
             values["target_parameters"] = sorted({name.rpartition(".")[2] for name in names})
     return {f"{role.keys.model}.{key}": value for key, value in values.items()}
+
+
+def _precision(config: Config, roles: Roles, hardware: RehearsalHardware) -> str:
+    """Return the launch's precision, or the best one of a CPU that stands in for its GPUs."""
+    precision = config.trainer.precision
+    if hardware.device == config.trainer.device:
+        return precision
+    # Loss scaling is worth rehearsing, however slow fp16 is on a CPU.
+    needs_bf16 = hardware.engine != "hf" and needs_bf16_on_a_cpu(roles[ACTOR_ROLE].architecture())
+    return "fp16" if precision == "fp16" and not needs_bf16 else "auto"
 
 
 def smaller(config: Config, roles: Roles, hardware: RehearsalHardware) -> dict[str, Any]:
@@ -93,7 +105,7 @@ def smaller(config: Config, roles: Roles, hardware: RehearsalHardware) -> dict[s
         "trainer.device": hardware.device,
         "trainer.nnodes": hardware.nodes,
         "trainer.n_gpus_per_node": hardware.workers_per_node,
-        "trainer.precision": trainer.precision if hardware.device == trainer.device else "auto",
+        "trainer.precision": _precision(config, roles, hardware),
         "trainer.total_training_steps": STEPS,
         f"{ROLLOUT}.name": hardware.engine,
         f"{ROLLOUT}.tensor_model_parallel_size": parallel,

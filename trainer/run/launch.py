@@ -36,7 +36,7 @@ def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker
             config = config.with_values({"has_images": has_images(config, training, validation)})
             if not all(is_available_offline(role.model.path) for role in roles_of(config).values()):
                 log.info("Checking the devices before the weights are downloaded.")
-                report_findings(cluster_findings(config))
+                report_findings(cluster_findings(config, roles_of(config)))
             with RunFolder(config) as folder:
                 Job(config, training, validation, reward_client, folder, stop, worker_class).run(
                     warnings

@@ -49,6 +49,7 @@ STEPS: dict[str, list[Callable[[Record], Record]]] = {
         _adding(),  # Format 3 gives the buffer's tokens a file of their own.
         _adding(),  # Format 4 marks dithered weights, and counts the draws of a mixture.
         lambda record: record | {"progress": _with_algorithm_state(record["progress"])},
+        _adding(),  # Format 6 adds the loss scale of fp16, and marks weights dithered for it.
     ],
     "episodes": [
         _adding(images=[]),  # Format 2 also adds branches, turn rewards and choices of experts.

@@ -21,6 +21,7 @@ from workers.attention.flash import (
 )
 from workers.attention.kernels import Kernel, Scores, sdpa_kernel
 from workers.batching.packing import Segments
+from workers.runtime.device import AMPERE
 
 # The largest relative error that a kernel may have in its probe. Rounding to bf16 explains about
 # 1%.
@@ -39,7 +40,8 @@ def choose_kernel(
 
 def installed_kernels(device: torch.device) -> list[Kernel]:
     """Return the fused kernels that are installed and suit this device, the fastest first."""
-    if device.type != "cuda":
+    # None of them has code for an older GPU, where SDPA runs its memory-efficient kernel.
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < AMPERE:
         return []
     # On another GPU, FlashAttention 3 can end the process where the probe needs it to raise.
     major = torch.cuda.get_device_capability(device)[0]

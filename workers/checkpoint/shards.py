@@ -28,8 +28,9 @@ from workers.runtime.rounding import dither
 # These are the folders of a role. The second holds the actor's config and tokenizer.
 SHARDS, DESCRIPTION = "shards", "config"
 MODEL, TEACHER = "model/", "teacher/"
-DITHERED = "dithered/"
-"""With "model/" or "teacher/" after it, this key marks weights that bf16 rounds without bias."""
+DITHERED = {torch.bfloat16: "dithered/", torch.float16: "dithered_fp16/"}
+"""With "model/" or "teacher/" after it, a key marks weights that its dtype rounds without bias."""
+LOSS_SCALE = "loss_scale/"
 State = dict[str, Tensor]
 Commit = Callable[[dict[Path, int]], None]
 
@@ -42,12 +43,14 @@ def state_of(learner: Learner, parts: list[str]) -> State:
             prefix + name: tensor.detach() for name, tensor in model.changing_tensors().items()
         }
         if model.rounded_masters():
-            state[DITHERED + prefix] = torch.tensor(True)
+            state[DITHERED[model.device.dtype] + prefix] = torch.tensor(True)
     for name, tensor in learner.model.changing_tensors().items() if "optimizer" in parts else ():
         state |= {
             f"optimizer/{name}/{kind}": value
             for kind, value in learner.optimizer.state_of(tensor).items()
         }
+    if learner.loss_scale and "optimizer" in parts:
+        state |= {LOSS_SCALE + name: value for name, value in learner.loss_scale.state().items()}
     return state
 
 
@@ -79,8 +82,9 @@ def restore(learner: Learner, folder: Path, parts: list[str]) -> None:
         in_towers = tower_prefixes(learner.model.module.network)
 
         def is_optional(key: str) -> bool:
-            """The run may have had no teacher before, fp32 weights, or no towers."""
-            is_new = key.startswith(DITHERED) or (key.startswith(TEACHER) and not has_teacher)
+            """The run may have had no teacher before, another precision, or no towers."""
+            is_of_precision = key.startswith((*DITHERED.values(), LOSS_SCALE))
+            is_new = is_of_precision or (key.startswith(TEACHER) and not has_teacher)
             is_in_tower = key.partition("/")[2].startswith(in_towers)
             return is_new or is_in_tower or key.endswith(KAHAN_COMPENSATION)
 
@@ -98,9 +102,11 @@ def restore(learner: Learner, folder: Path, parts: list[str]) -> None:
             "trainer.resume_from_path."
         ) from None
     for prefix, model in _changing_models(learner).items() if "model" in parts else ():
-        if DITHERED + prefix not in stored:  # The run computed in fp32, or its format is below 4.
+        dtype = model.device.dtype
+        # The run computed in another precision, or its format is below 4.
+        if dtype in DITHERED and DITHERED[dtype] + prefix not in stored:
             for name, weight in model.rounded_masters().items():
-                dither(weight, name)
+                dither(weight, name, dtype)
     # The run had no teacher so far.
     if learner.teacher and learner.teacher.follows and not has_teacher:
         learner.teacher.move_towards_student(1.0)

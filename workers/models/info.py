@@ -30,6 +30,7 @@ class ModelInfo:
     has_adapter: bool = False
     sequence_ranks: int = 1
     is_fp32: bool = False
+    is_fp16: bool = False
 
     @staticmethod
     def of(model: ShardedModel) -> "ModelInfo":
@@ -58,6 +59,7 @@ class ModelInfo:
             has_adapter=model.adapter is not None,
             sequence_ranks=model.sequence_ranks,
             is_fp32=model.device.dtype == torch.float32,
+            is_fp16=model.device.dtype == torch.float16,
         )
 
     def forward_flops(self, batch: Batch) -> float:

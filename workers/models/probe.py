@@ -19,15 +19,29 @@ from rollout.models.vision import towers
 from workers.attention.delta_net import delta_nets
 from workers.attention.kernels import CannotPackError, Kernel
 from workers.batching.packing import pack
-from workers.models.token_model import PolicyModel, TokenModel
+from workers.models.token_model import Outputs, PolicyModel, TokenModel
 
 # The tolerance is relative to the norm of the hidden states. bf16 differs by about 1% from one
-# kernel to the next.
-TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+# kernel to the next. fp16 differs by less, but by as much if a token goes to another expert.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.1}
 # Packing sorts contexts by their tokens, and this row must come after its neighbours to see a leak
 # from them.
 ROW = ([41, 42, 43], [44, 45, 46, 47])
 NEIGHBOURS = [([21, 22], [23, 24, 25]), ([31, 32], [33, 34, 35])]
+
+
+@torch.no_grad()
+def overflows(model: TokenModel, device: torch.device) -> bool:
+    """Return whether an output for a short row is not finite on some rank."""
+    return not are_finite([model(pack(Batch.of_rows([ROW]), device))], device)
+
+
+def are_finite(outputs: list[Outputs], device: torch.device) -> bool:
+    """Return whether these outputs, and those of all other ranks, are finite."""
+    faults = sum((~output.isfinite()).sum() for own in outputs for output in own.values())
+    faults = torch.as_tensor(faults, device=device)
+    dist.all_reduce(faults)
+    return not faults
 
 
 @torch.no_grad()

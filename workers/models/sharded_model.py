@@ -25,10 +25,16 @@ from workers.models.adapter import Adapter
 from workers.models.distillation_head import TeacherOutputs
 from workers.models.eager_layers import use_eager_layers
 from workers.models.loading import add_value_head, load_sharded, plain_tensors, stored_blocks
-from workers.models.probe import check_head, check_replay, enable_packing, uses_every_layer
+from workers.models.probe import (
+    check_head,
+    check_replay,
+    enable_packing,
+    overflows,
+    uses_every_layer,
+)
 from workers.models.token_model import Outputs, PolicyModel, RewardModel, TokenModel, ValueModel
 from workers.roles import Role
-from workers.runtime.device import Device
+from workers.runtime.device import FP16_CURE, Device
 from workers.runtime.pinned_memory import HostBuffers
 from workers.runtime.rounding import dither, local_part
 
@@ -84,6 +90,11 @@ class ShardedModel:
         if self._experts and role.training:
             module.routing = Routing(module.network, replays=role.router_replay != "disabled")
         module.train()
+        if device.dtype == torch.float16 and overflows(module, device.torch_device):
+            raise UserError(
+                f"{role.keys.path}: The forward pass of {role.model.path} overflows in fp16, whose "
+                f"largest number is 65,504. {FP16_CURE}"
+            )
         self._probe(role.fsdp)
         if role.router_replay != "disabled":
             check_replay(module, device.torch_device)
@@ -189,8 +200,8 @@ class ShardedModel:
         }
 
     def rounded_masters(self) -> dict[str, Tensor]:
-        """Return the fp32 weights that change, if computation sees them rounded to bf16."""
-        if self.device.dtype != torch.bfloat16:
+        """Return the fp32 weights that change, if computation sees them rounded to 16 bits."""
+        if self.device.dtype == torch.float32:
             return {}
         self.reshard()
         return {
@@ -201,12 +212,12 @@ class ShardedModel:
 
     @torch.no_grad()
     def _dither_starting_weights(self) -> None:
-        """Let the smallest update show in bf16.
+        """Let the smallest update show in the precision of computation.
 
         Until the first one, the model computes as before.
         """
         for name, weight in self.rounded_masters().items():
-            dither(weight.copy_(weight.bfloat16()), name)
+            dither(weight.copy_(weight.to(self.device.dtype)), name, self.device.dtype)
 
     def accumulating(self, micro_batches: list[Batch]) -> Iterator[Batch]:
         """Yield a mini-batch's micro-batches.

@@ -2,6 +2,9 @@
 
 An update is the optimizer steps that a model takes in one training step. Gradients add up over
 any number of `forward_backward` calls until `optim_step`, and metrics until the update ends.
+
+In fp16 the loss is scaled. If the gradient overflows, `optim_step` repeats those calls at a lower
+scale, so that no step is skipped and no algorithm has to know.
 """
 
 import math
@@ -15,8 +18,10 @@ from rollout.batch import Batch
 from workers.experts.routing import RoutingCounts
 from workers.losses.aggregation import Totals
 from workers.losses.objectives import LossFunction
+from workers.models.probe import are_finite
 from workers.models.sharded_model import CHOICES, ShardedModel, with_outputs
 from workers.models.token_model import Outputs
+from workers.optim.loss_scale import SMALLEST_SCALE, LossScale
 from workers.optim.optimizer import Optimizer
 from workers.optim.teacher import Teacher
 
@@ -45,6 +50,12 @@ class UpdateReport:
     version: int = 0
     non_finite_weight: str | None = None
     """The name of a weight that the update has made NaN, infinite or too large to square."""
+    loss_scale: float | None = None
+    """In fp16, the scale of the last optimizer step."""
+    overflows: int = 0
+    """How often a gradient was computed again at a lower scale."""
+    fault: str | None = None
+    """What was not finite in fp16, if a lower scale could not mend it."""
 
     def on_host(self) -> "UpdateReport":
         """Return a copy with plain numbers. This waits for the device."""
@@ -63,13 +74,18 @@ class Learner:
     model: ShardedModel
     optimizer: Optimizer
     teacher: Teacher | None = None
+    loss_scale: LossScale | None = None
     version: int = 0
     """It counts the changes of the weights, so that an engine can tell if it holds the newest."""
     report: UpdateReport = field(default_factory=UpdateReport)
+    _calls: list[tuple[list[Batch], BackwardOrder]] = field(default_factory=list)
+    """With a loss scale, the arguments of each `forward_backward` since the last optimizer step."""
 
     def forward_backward(self, micro_batches: list[Batch], order: BackwardOrder) -> list[Batch]:
         """Add the gradient of these rows' part of the loss. Return them with the new columns."""
-        outputs = [self._backward(rows, order) for rows in self.model.accumulating(micro_batches)]
+        if self.loss_scale:
+            self._calls.append((micro_batches, order))
+        outputs = self._accumulate(micro_batches, order)
         # Reading an output waits for the device, so it comes after the last micro-batch.
         return with_outputs(micro_batches, outputs, order.columns)
 
@@ -77,6 +93,9 @@ class Learner:
         """Apply the gradient unless it is not finite, and report on the update so far."""
         report = self.report
         self.model.finish_gradients()
+        if self.loss_scale:
+            report.fault = self._unscale_gradient(self.loss_scale)
+            self._calls.clear()
         report.grad_norms.append(self.optimizer.step(lr))
         if math.isfinite(report.grad_norms[-1]):
             self.version += 1
@@ -88,6 +107,35 @@ class Learner:
             self.report = UpdateReport()
         return report.on_host()
 
+    def _unscale_gradient(self, scale: LossScale) -> str | None:
+        """Lower the scale until the gradient is finite, and unscale it. Return why that failed."""
+        outputs: list[Outputs] = []
+        # All ranks see one norm, so they repeat the calls together.
+        while not self.optimizer.gradient_norm().isfinite():
+            if not are_finite(outputs, self.model.device.torch_device):
+                return "forward pass gives NaN or infinity"
+            if scale.value <= SMALLEST_SCALE:
+                return "gradient is NaN or infinite even without loss scaling"
+            scale.halve()
+            self.report.overflows += 1
+            outputs = self._repeat_calls()
+        self.optimizer.divide_gradient(scale.value)
+        self.report.loss_scale = scale.value
+        scale.count_step()
+        return None
+
+    def _repeat_calls(self) -> list[Outputs]:
+        """Compute this optimizer step's gradient anew. Its metrics are counted already."""
+        self.optimizer.drop_gradient()
+        counted, self.report = self.report, UpdateReport()
+        outputs = [output for call in self._calls for output in self._accumulate(*call)]
+        self.report = counted
+        self.model.finish_gradients()
+        return outputs
+
+    def _accumulate(self, micro_batches: list[Batch], order: BackwardOrder) -> list[Outputs]:
+        return [self._backward(rows, order) for rows in self.model.accumulating(micro_batches)]
+
     def _backward(self, rows: Batch, order: BackwardOrder) -> Outputs:
         taught = self.teacher.forward(rows) if self.teacher else None
         outputs = self.model.forward(rows, taught, records=CHOICES in order.columns)
@@ -95,8 +143,9 @@ class Learner:
             if routing := self.model.module.routing:
                 self.report.routing += routing.counts()
             loss = order.loss(outputs, rows, order.totals)
+            scale = self.loss_scale.value if self.loss_scale else 1
             # FSDP averages over ranks, but the ranks' parts of the loss add up.
-            (loss.value * dist.get_world_size()).backward()
+            (loss.value * (scale * dist.get_world_size())).backward()
             for name, value in loss.terms.items():
                 self.report.loss_terms[name] += value.detach()
             for name, value in loss.token_sums.items():

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from config.schema import OptimConfig
 from workers.runtime.pinned_memory import HostBuffers
-from workers.runtime.rounding import starting_compensation
+from workers.runtime.rounding import local_part, starting_compensation
 
 KAHAN_COMPENSATION = "kahan_comp"
 """The key in the optimizer state of the Kahan compensation, which only bf16 weights have."""
@@ -89,24 +89,39 @@ class Optimizer:
 
     def clip(self) -> Tensor:
         """Clip the gradient in place, and return its norm before clipping."""
-        # Under expert parallelism the experts lie on a mesh of their own, and no operation may mix
-        # two meshes.
-        by_mesh: dict[Any, list[Any]] = {}
+        total = self.gradient_norm()
+        for group in self._by_mesh():
+            nn.utils.clip_grads_with_norm_(group, self._max_norm, total)
+        return total
+
+    def gradient_norm(self) -> Tensor:
+        """Return the norm of the whole gradient, which is the same on all ranks."""
         for parameter in self._parameters:
             # Momentum and decay must act as they would on a computed zero.
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
         norms = [
             nn.utils.get_total_norm([parameter.grad for parameter in group])
-            for group in by_mesh.values()
+            for group in self._by_mesh()
         ]
-        total = torch.stack(
+        return torch.stack(
             [norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]
         ).norm()
-        for group in by_mesh.values():
-            nn.utils.clip_grads_with_norm_(group, self._max_norm, total)
-        return total
+
+    def divide_gradient(self, divisor: float) -> None:
+        gradients = [parameter.grad for parameter in self._parameters]
+        torch._foreach_div_([local_part(one) for one in gradients if one is not None], divisor)
+
+    def drop_gradient(self) -> None:
+        self.adamw.zero_grad()
+
+    def _by_mesh(self) -> list[list[Any]]:
+        # Under expert parallelism the experts lie on a mesh of their own, and no operation may mix
+        # two meshes.
+        by_mesh: dict[Any, list[Any]] = {}
+        for parameter in self._parameters:
+            by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+        return list(by_mesh.values())
 
     def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
         """Return the live tensors of a parameter's optimizer state.

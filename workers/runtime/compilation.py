@@ -25,7 +25,7 @@ PROBED_ROWS = 512
 ROTARY = "apply_rotary_pos_emb"
 # The largest relative error. In bf16, eager execution rounds after each operation, and a fused
 # kernel only once.
-TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05, torch.float16: 0.01}
 INDUCTOR_OPTIONS = {
     # Otherwise each rank would start a process per core for a few small kernels.
     "compile_threads": 1,

@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import platform
+import re
 import socket
 import timeit
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from config.errors import UserError
+from config.schema import ROLLOUT
 from single_controller.base.gpus import GpuInfo, missing_gpu_causes
 from tandem_internal.machine import usable_memory
 from workers.runtime.compilation import Compiler
@@ -28,6 +30,11 @@ MATRIX_SIZES = {"cuda": 8192, "cpu": 1024}
 # On a GPU this is about one transformer block, so that latency counts as little as it does in
 # training.
 GATHERED_BYTES = {"cuda": 2**28, "cpu": 2**14}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+"""The dtype of each value of `trainer.precision`."""
+FP16_CURE = "Set trainer.precision=fp32, or bf16 on a GPU that has it."
+# These are compute capabilities. Turing has the T4, and Ampere is the first with bf16.
+TURING, AMPERE = (7, 5), (8, 0)
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,9 @@ class Device:
     _groups: dict[tuple[str, Any], Any] = field(default_factory=dict)
 
     @staticmethod
-    def of_this_rank(kind: str, precision: str, timeout_s: float = 1800) -> "Device":
+    def of_this_rank(
+        kind: str, precision: str, timeout_s: float = 1800, allows_fp16: bool = False
+    ) -> "Device":
         """Return this rank's device.
 
         It is a collective, so that ranks on mixed hardware agree on one precision.
@@ -52,9 +61,11 @@ class Device:
         minimum = torch.tensor([has_native_bf16(kind), _capacity(kind)], dtype=torch.float64)
         dist.all_reduce(minimum, dist.ReduceOp.MIN)
         has_bf16, capacity = minimum.tolist()
-        is_bf16 = precision == "bf16" or (precision == "auto" and has_bf16)
+        if precision == "auto":
+            without_bf16 = "fp16" if allows_fp16 else "fp32"
+            precision = "bf16" if has_bf16 else without_bf16
         place = torch.device(f"cuda:{torch.cuda.current_device()}" if kind == "cuda" else "cpu")
-        return Device(place, torch.bfloat16 if is_bf16 else torch.float32, capacity, timeout_s)
+        return Device(place, DTYPES[precision], capacity, timeout_s)
 
     def mesh(self, shard_ranks: int) -> DeviceMesh:
         """Return the FSDP mesh that shards a model over `shard_ranks` ranks. It is a collective.
@@ -96,6 +107,10 @@ class Device:
     @property
     def is_gpu(self) -> bool:
         return self.torch_device.type == "cuda"
+
+    @property
+    def precision(self) -> str:
+        return next(name for name, dtype in DTYPES.items() if dtype == self.dtype)
 
     @property
     def name(self) -> str:
@@ -194,4 +209,19 @@ def require_device(kind: str) -> None:
         raise UserError(
             f"torch cannot use a GPU on {socket.gethostname()}. "
             f"{causes or 'Check nvidia-smi there.'} To train without one, set trainer.device=cpu."
+        )
+
+
+def require_kernels(kind: str) -> None:
+    """Raise a UserError if the GPU is older than all that this build of torch has kernels for."""
+    if kind != "cuda":
+        return
+    major, minor = torch.cuda.get_device_capability()
+    built_for = re.findall(r"sm_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    oldest = min(((int(first), int(second)) for first, second in built_for), default=(0, 0))
+    if (major, minor) < oldest:
+        raise UserError(
+            f"The {torch.cuda.get_device_name()} has compute capability {major}.{minor}, and this "
+            f"build of torch needs {oldest[0]}.{oldest[1]}. Install torch's build for CUDA 12.6, "
+            f"and set {ROLLOUT}.name=hf, since vLLM is not published for such a GPU."
         )

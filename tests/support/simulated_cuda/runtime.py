@@ -21,7 +21,7 @@ _for_good = ExitStack()
 
 
 @contextmanager
-def simulated_cuda(gib=80.0, freezes=False):
+def simulated_cuda(gib=80.0, freezes=False, capability=(9, 0)):
     """Give the device's state.
 
     A worker on a GPU freezes all objects, and thaws them when it stops. Each collection then walks
@@ -30,7 +30,7 @@ def simulated_cuda(gib=80.0, freezes=False):
     gpu = Gpu(int(gib * 2**30))
     operators = Operators(gpu)
     with ExitStack() as patches:
-        for owner, replacements in _replacements(gpu, operators):
+        for owner, replacements in _replacements(gpu, operators, capability):
             patches.enter_context(mock.patch.multiple(owner, create=True, **replacements))
         patches.enter_context(mock.patch.dict(MATRIX_SIZES, cuda=64))
         if not freezes:
@@ -44,7 +44,7 @@ def install_for_good():
     _for_good.enter_context(simulated_cuda(freezes=True))
 
 
-def _replacements(gpu, operators):
+def _replacements(gpu, operators, capability):
     resize, run_backward = torch.UntypedStorage.resize_, torch.autograd._engine_run_backward
     init_process_group, chosen = dist.init_process_group, [0]
 
@@ -100,7 +100,11 @@ def _replacements(gpu, operators):
     }
     cuda = {
         **dict.fromkeys(("Stream", "Event", "current_stream"), Stream),
-        **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), lambda **_: True),
+        **dict.fromkeys(("is_available", "is_initialized"), lambda **_: True),
+        "is_bf16_supported": lambda including_emulation=True: (
+            including_emulation or capability >= (8, 0)
+        ),
+        "get_arch_list": lambda: ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "compute_120"],
         **dict.fromkeys(("stream", "device"), lambda _: nullcontext()),
         **dict.fromkeys(
             ("manual_seed_all", "empty_cache", "get_rng_state", "set_rng_state"), _nothing
@@ -114,7 +118,7 @@ def _replacements(gpu, operators):
         "current_device": lambda: 0,
         "device_count": lambda: 1,
         "get_device_name": lambda *_: "simulated",
-        "get_device_capability": lambda *_: (9, 0),
+        "get_device_capability": lambda *_: capability,
         "is_current_stream_capturing": lambda: False,
     }
     return [

@@ -28,6 +28,15 @@ def test_dithered_weights_show_a_change_in_either_direction(base, change):
     assert (seen.double() - base.double()).mean() == pytest.approx(change, rel=0.1)
 
 
+def test_fp16_shows_a_change_too_and_dithering_alone_changes_nothing_in_it():
+    base = (BASE / 32).half()
+    seen = (dither(base.float(), "layer", torch.float16) + 1e-6).half()
+    assert (seen.double() - base.double()).mean() == pytest.approx(1e-6, rel=0.1)
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
+    weights = every[every.isfinite()].repeat(40, 1)
+    assert dither(weights.float(), "layer", torch.float16).half().equal(weights)
+
+
 def test_dithering_alone_changes_nothing_in_bf16():
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
     weights = every[every.isfinite()].repeat(40, 1)
