@@ -403,6 +403,15 @@ class Batch:
         """
         return self if wanted.all() else self.take(wanted)
 
+    def keep_tokens(self, wanted: Array) -> Self:
+        """Return all rows with only these tokens. No branch may start after one that goes."""
+        columns = {
+            name: column[wanted]
+            for name, unit in COLUMNS.items()
+            if unit == "token" and (column := getattr(self, name)) is not None
+        }
+        return self.with_columns(lengths=self.row_sums(wanted).astype(np.int64), **columns)
+
     def join(self, other: "Batch", *names: str) -> Self:
         """Return this batch with the named columns of `other`, whose rows are matched by id."""
         position_by_id = {row: position for position, row in enumerate(other.ids.tolist())}

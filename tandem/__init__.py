@@ -3,7 +3,7 @@
 This package imports none of Tandem's others, so a caller's own `config` or `reward` stays theirs.
 """
 
-from tandem.calls import evaluate, sft, train
+from tandem.calls import dpo, evaluate, rm, sft, train
 from tandem.errors import InfrastructureError, PolicyError, RunError, TemporaryError, UserError
 from tandem.results import Evaluation, Result
 from tandem_internal.step import Step
@@ -17,7 +17,9 @@ __all__ = [
     "Step",
     "TemporaryError",
     "UserError",
+    "dpo",
     "evaluate",
+    "rm",
     "sft",
     "train",
 ]

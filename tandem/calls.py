@@ -41,10 +41,42 @@ def sft(
     callbacks: Sequence[Callback] = (),
 ) -> Result:
     """Fine-tune on demonstrations, as `tandem sft` does."""
+    return _on_given_rows("sft", settings, train_data, val_data, callbacks)
+
+
+def dpo(
+    settings: Settings = (),
+    *,
+    train_data: Data | None = None,
+    val_data: Data | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Result:
+    """Learn from preferences, as `tandem dpo` does."""
+    return _on_given_rows("dpo", settings, train_data, val_data, callbacks)
+
+
+def rm(
+    settings: Settings = (),
+    *,
+    train_data: Data | None = None,
+    val_data: Data | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Result:
+    """Train a reward model, as `tandem rm` does."""
+    return _on_given_rows("rm", settings, train_data, val_data, callbacks)
+
+
+def _on_given_rows(
+    command: str,
+    settings: Settings,
+    train_data: Data | None,
+    val_data: Data | None,
+    callbacks: Sequence[Callback],
+) -> Result:
     with tempfile.TemporaryDirectory(prefix="tandem-") as folder:
         inputs = Inputs(Path(folder), settings)
         inputs.add_data(train_data, val_data)
-        return Result.read(**run_command("sft", inputs.arguments, callbacks))
+        return Result.read(**run_command(command, inputs.arguments, callbacks))
 
 
 def evaluate(

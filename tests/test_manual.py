@@ -92,6 +92,9 @@ def looks_like_a_key(name):
     return first in KEY_PARTS and ("_" in first or name.startswith("."))
 
 
+SUPERVISED_PAGES = ("sft", "preferences", "preference_data")
+
+
 def wrong_keys(text, is_about_sft=False):
     """Return the keys in inline code that are abbreviated or do not exist.
 
@@ -126,12 +129,14 @@ def test_abbreviated_and_unknown_keys_are_noticed():
     "page", [page for page in PAGES if page.stem != "configuration"], ids=name_of
 )
 def test_a_page_names_only_whole_keys_that_exist(page):
-    assert wrong_keys(page.read_text(), is_about_sft=page.stem == "sft") == []
+    assert wrong_keys(page.read_text(), is_about_sft=page.stem in SUPERVISED_PAGES) == []
 
 
 SHELL_BLOCK = re.compile(r"(?s)```sh\n(.*?)```")
 HERE_DOCUMENT = re.compile(r"(?ms)^([^\n]*) <<'END'\n(.*?)^END$")
-LAUNCH = re.compile(r"(?:\btandem |-m trainer\.(?:main_)?)(ppo|sft|doctor|evaluate) +([^#\s].*)")
+LAUNCH = re.compile(
+    r"(?:\btandem |-m trainer\.(?:main_)?)(ppo|sft|dpo|rm|doctor|evaluate) +([^#\s].*)"
+)
 RECIPE = re.compile(r"(?:TANDEM_ENTRY=(\w+) )?(examples/(?!ray/)\w+/\w+\.sh)(.*)")
 # This stands in for Python in a recipe. It answers the question about the device, and prints the
 # launch's arguments.
@@ -190,7 +195,8 @@ def test_a_launch_example_passes_the_config_checks(tmp_path, monkeypatch, capfd,
         if writer.startswith("cat > "):
             (tmp_path / writer.removeprefix("cat > ")).write_text(content)
     entry, arguments = entry_and_arguments(command, tmp_path)
-    implied = {"sft": ["--entry", "sft"], "evaluate": ["trainer.val_only=true"]}.get(entry, [])
+    implied = ["--entry", entry] if entry in ("sft", "dpo", "rm") else []
+    implied += ["trainer.val_only=true"] if entry == "evaluate" else []
     arguments = ["--only", "config", *without_own_flags(entry, arguments), *implied]
     if "trainer.plugins" in command:  # What a plugin registers must not leak into other tests.
         fork = multiprocessing.get_context("fork").Process(target=doctor.main, args=[arguments])

@@ -20,6 +20,7 @@ from config.errors import UserError
 from config.log import log
 from config.schema import ACTOR_ROLE, PolicyModelConfig
 from config.secrets import resolved
+from rollout.models.classifier import is_classifier
 from rollout.models.files import is_available_offline, model_folder
 from rollout.models.meta_model import build_meta_model, read_architecture, stored_tensors
 from rollout.models.vision import tower_prefixes
@@ -36,6 +37,7 @@ from workers.checkpoint.source import in_layout_of, write_description
 from workers.models.adapter import Adapter
 from workers.models.adapter_files import ADAPTER_FOLDER
 from workers.models.loading import file_weights, plain_tensors, stored_blocks
+from workers.roles import AUTO_CLASSES
 from workers.runtime.device import DTYPES
 from workers.runtime.rounding import round_without_bias
 
@@ -116,7 +118,8 @@ def _export_model(
     default = "fp16" if architecture.dtype == torch.float16 else "bf16"
     dtype = DTYPES[precision or default]
     tokenizer = Tokenizer(actor / DESCRIPTION, model)
-    build = functools.partial(build_meta_model, architecture, dtype, model.trust_remote_code)
+    auto_class = AUTO_CLASSES["reward" if is_classifier(architecture) else "policy"]
+    build = functools.partial(build_meta_model, architecture, dtype, trusts_code, auto_class)
     meta_model, source = build(), None
     if (actor / ADAPTER_FOLDER).is_dir():
         source = _source(checkpoint, model.path)

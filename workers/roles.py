@@ -20,8 +20,9 @@ from config.schema import (
     PolicyModelConfig,
     UpdateConfig,
 )
+from rollout.models.classifier import ONE_OUTPUT, is_classifier
 from rollout.models.files import model_folder
-from rollout.models.meta_model import build_meta_model, read_architecture
+from rollout.models.meta_model import build_meta_model, read_architecture, with_overrides
 from rollout.tokenizer import Tokenizer
 
 AUTO_CLASSES = {
@@ -83,6 +84,8 @@ class Role:
     learns_turn_end: bool = False
     """Whether training teaches it the chat template's end of turn, which then becomes a stop
     token."""
+    compares_pairs: bool = False
+    """Whether its loss compares the two rows of a group, which then share a micro-batch."""
     has_images: bool = True
     """Whether its rows may have images. Otherwise a multimodal model's encoders neither run nor
     train."""
@@ -97,6 +100,11 @@ class Role:
     def frozen(self) -> bool:
         """Whether its weights never change."""
         return not (self.training or self.follows)
+
+    @property
+    def learns_to_score(self) -> bool:
+        """Whether it is a reward model that trains, which may start from a language model."""
+        return self.kind == "reward" and bool(self.training)
 
     @property
     def auto_class(self) -> Any:
@@ -116,7 +124,10 @@ class Role:
 
     def architecture(self) -> Any:
         """Read the model's transformers config, with the user's overrides."""
-        return read_architecture(self.folder(weights=False), self.model, self.generation_length)
+        found = read_architecture(self.folder(weights=False), self.model, self.generation_length)
+        if self.learns_to_score and not is_classifier(found):
+            return with_overrides(found, ONE_OUTPUT)
+        return found
 
     def meta_model(self, dtype: torch.dtype = torch.float32) -> Any:
         """Build the model on the meta device, where it has shapes but no weights."""

@@ -17,7 +17,7 @@ from single_controller.base.worker import Rendezvous
 from workers.batching.prefix_tree import PrefixTree
 from workers.checkpoint.export import write_model
 from workers.checkpoint.shards import DESCRIPTION, Commit, ShardWriter, restore, state_of
-from workers.checkpoint.source import in_layout_of, write_description
+from workers.checkpoint.source import describe_as_classifier, in_layout_of, write_description
 from workers.device_worker import DeviceWorker
 from workers.models.adapter_files import ADAPTER_FOLDER
 from workers.models.sharded_model import ShardedModel
@@ -211,3 +211,5 @@ class TrainingWorker:
         if name not in self._tokenizers:
             self._tokenizers[name] = role.tokenizer()
         write_description(role.model, self._tokenizers[name], self._host.device.dtype, target)
+        if role.learns_to_score:
+            describe_as_classifier(role.architecture(), self._tokenizers[name], target)

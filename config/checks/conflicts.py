@@ -50,6 +50,11 @@ def conflicts(config: Config) -> Iterator[str]:
     if (config.data.min_pixels or 0) > (config.data.max_pixels or math.inf):
         yield "data.min_pixels is above data.max_pixels. Lower it."
     batch_size = config.data.train_batch_size
+    if config.preference.reads_labels and batch_size < 2:
+        yield (
+            "KTO estimates its KL by giving each prompt another's reply. Set "
+            "data.train_batch_size to 2 or more."
+        )
     for role, update in ((ACTOR, config.actor), ("critic", config.critic)):
         key = f"{role}.ppo_mini_batch_size"
         if key in config.given and (update.ppo_mini_batch_size or 0) > batch_size:

@@ -48,25 +48,25 @@ class SamplerConfig:
 
 @dataclass(frozen=True)
 class SftDataConfig:
-    """The keys of the `data` section that only SFT reads."""
+    """The keys of the `data` section that SFT reads and RL does not. Preferences share some."""
 
     messages_key: str = setting("messages")
-    """SFT only: column that holds the conversation."""
+    """Not in RL: column that holds the conversation."""
     tools_key: str = setting("tools")
-    """SFT only: column that holds the conversation's tool schemas."""
+    """Not in RL: column that holds the conversation's tool schemas."""
     enable_thinking_key: str = setting("enable_thinking")
-    """SFT only: column that sets the chat template's enable_thinking variable."""
+    """Not in RL: column that sets the chat template's enable_thinking variable."""
     use_messages: bool | None = setting(None)
     """SFT only: read conversations instead of prompt-response pairs; null does so for each row that
     has one."""
     response_key: str = setting("answer")
     """SFT only: column that holds the response to the prompt in data.prompt_key."""
     prompt_dict_keys: list[str] = setting([])
-    """SFT only: path of nested fields to the prompt, if its column is a struct."""
+    """Not in RL: path of nested fields to the prompt, if its column is a struct."""
     response_dict_keys: list[str] = setting([])
     """SFT only: path of nested fields to the response, if its column is a struct."""
     max_length: int = setting(1024, at_least=2)
-    """SFT only: maximum length of an example in tokens, prompt and response together."""
+    """Not in RL: maximum length of an example in tokens, prompt and response together."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class DataConfig(PreferenceDataConfig, SftDataConfig):
     val_max_samples: int = setting(-1, at_least=-1)
     """Maximum number of validation rows to use; -1 uses all."""
     train_batch_size: int = setting(1024, at_least=1)
-    """Global batch size: prompts per training step, or examples per step in SFT."""
+    """Global batch size: prompts per training step, or examples or pairs outside RL."""
     gen_batch_size: int | None = setting(None, at_least=1, follows="data.train_batch_size")
     """Prompts per generation batch in dynamic sampling, over all devices."""
     max_prompt_length: int = setting(512, at_least=1)

@@ -133,7 +133,7 @@ class Config:
     def algorithm_name(self) -> str:
         """The registered name of the run's algorithm. The command or the loss may choose it."""
         if self.supervised:
-            return self.algorithm.name or "sft"
+            return "kto" if self.preference.reads_labels else self.algorithm.name or "sft"
         return self.algorithm.name or ("distillation" if self.distillation else "policy_gradient")
 
     @property

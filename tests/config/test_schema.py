@@ -9,6 +9,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from config.commands import COMMANDS
 from config.compat.older_names import is_placeholder
 from config.errors import UserError
 from config.load import interpret
@@ -83,7 +84,7 @@ def test_with_values_lists_all_problems_in_the_users_spelling():
     )
 
 
-@given(st.sampled_from(sorted(SETTINGS)), SCALARS | st.lists(SCALARS, max_size=2))
+@given(st.sampled_from(sorted(COMMANDS["ppo"].settings())), SCALARS | st.lists(SCALARS, max_size=2))
 def test_with_values_agrees_with_the_loader_and_changes_no_other_setting(key, value):
     assume(not is_placeholder(key, value))
     loaded, problems = interpret({key: value})

@@ -25,6 +25,7 @@ from trainer.evaluation.validation import validate_by_sampling
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import Metrics
+from trainer.storage.checkpoint import Progress
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.snapshot import Snapshot
 from workers.optim.optimizer import learning_rate
@@ -99,6 +100,17 @@ class Algorithm(ABC):
     def missing_columns(cls, config: Config, saved: Batch) -> Iterable[str]:
         """Say what `learn` would miss in the episodes that another run has saved."""
         return ()
+
+    @classmethod
+    def settings_from_data(cls, rows: PromptSet) -> dict[str, Any]:
+        """Return the settings that follow from the training rows, by key."""
+        return {}
+
+    def use_starting_weights(self, setup: Setup, start: Progress) -> None:  # noqa: B027
+        """Compute what needs the models as they were before step 1.
+
+        Each start calls it before it loads a checkpoint. There is no environment yet.
+        """
 
     @abstractmethod
     def source(self, setup: Setup, curriculum: Curriculum, start: Snapshot) -> Source:

@@ -8,6 +8,7 @@ from typing import Any
 from config.errors import UserError, first_line
 from config.findings import Finding
 from config.schema import ACTOR_ROLE, REWARD_MODEL, ROLLOUT, ULYSSES, Config, ModelConfig
+from rollout.models.classifier import HEAD
 from rollout.models.files import ADAPTER_SETTINGS, is_available_offline, model_folder
 from rollout.models.meta_model import context_window, key_heads
 from rollout.models.specs import spec_of
@@ -61,7 +62,9 @@ def model_problems(config: Config, roles: Roles, tokenizer: Tokenizer) -> Iterat
             yield from _value_model_problems(name, role, actor, tokenizer)
         elif role.kind == "policy" and name != ACTOR_ROLE:
             yield from _vocabulary_problems(name, role, tokenizer)
-        elif role.kind == "reward" and role.frozen:  # One that trains may start without its head.
+        elif role.learns_to_score:
+            yield from _score_head_problems(name, role)
+        elif role.kind == "reward":
             yield from _reward_model_problems(role)
 
 
@@ -111,6 +114,18 @@ def _vocabulary_problems(name: str, role: Role, tokenizer: Tokenizer) -> Iterato
         )
 
 
+def _score_head_problems(name: str, role: Role) -> Iterator[str]:
+    """Check what a reward model starts from: a language model, or a reward model like it."""
+    start, labels = f"{role.keys.path}: {role.model.path}", role.architecture().num_labels
+    if labels != 1:
+        yield f"{start} has {labels} labels. Name a language model, or a classifier with one."
+    if not hasattr(_meta_model(name, role), HEAD):
+        yield (
+            f"{start} is an encoder, or pools its tokens in a way of its own. Name a decoder, "
+            "whose last token gives the score."
+        )
+
+
 def _reward_model_problems(role: Role) -> Iterator[str]:
     architecture, start = role.architecture(), f"{role.keys.path}: {role.model.path}"
     classes = architecture.architectures or ()
@@ -142,9 +157,9 @@ def _meta_model(name: str, role: Role) -> Any:
     except UserError:
         raise
     except Exception as error:  # Each family validates its config in its own way.
+        kind = "sequence classifier" if role.learns_to_score else "language model"
         raise UserError(
-            f"{role.model.path} cannot be built as the {name}'s language model: "
-            f"{first_line(error):.200}"
+            f"{role.model.path} cannot be built as the {name}'s {kind}: {first_line(error):.200}"
         ) from None
 
 

@@ -38,6 +38,9 @@ class MicroBatchPlanner:
     def _budget(self, name: str, batch: Batch, is_update: bool) -> TokenBudget:
         info = self._infos[name]
         tokens, rows = (self._limits.update if is_update else self._limits.forward)[name]
+        compares_pairs = self._roles[name].compares_pairs
+        if rows and compares_pairs:  # The user's limit counts pairs.
+            rows *= 2
         guests = [other for other, role in self._roles.items() if role.runs_within == name]
         running = [name, *guests] if is_update else [name]
         if any(self._infos[other].unpackable_because for other in running):
@@ -46,7 +49,8 @@ class MicroBatchPlanner:
             # A CPU gains only this from large micro-batches: a whole group shares its prompt.
             group_tokens = math.ceil(largest_group(batch) / info.sequence_ranks)
             tokens = min(max(group_tokens, TOKEN_BUDGET["cpu"]), self._limits.largest_cpu_budget)
-        return TokenBudget(tokens * info.sequence_ranks, rows, info.token_flops / info.key_flops)
+        attention_span = info.token_flops / info.key_flops
+        return TokenBudget(tokens * info.sequence_ranks, rows, attention_span, compares_pairs)
 
 
 def row_tokens(rows: Batch) -> Array:

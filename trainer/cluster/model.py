@@ -7,11 +7,14 @@
 - Each method calls the one of the same name on every rank: see `TrainingWorker`.
 """
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from config.errors import UserError
-from rollout.batch import Batch
+from rollout.batch import Array, Batch
 from rollout.episodes import request_seed
 from single_controller.base.group import WorkerGroup
 from trainer.cluster.micro_batches import MicroBatchPlanner
@@ -90,6 +93,12 @@ class Model:
         stride = self.info.sequence_ranks
         return self.update.add(rows, work[::stride], sum(packed_tokens[::stride]))
 
+    def divided_groups(self, batch: Batch) -> Array:
+        """Return for each row whether `forward_backward` would part it from others of its group."""
+        work = self._planner.plan(self.name, batch, is_update=True)[:: self.info.sequence_ranks]
+        places = Counter(group_id for own in work for rows in own for group_id in rows.prompts)
+        return np.array([places[group_id] > 1 for group_id in batch.groups.tolist()])
+
     def optim_step(self, lr: float, ends_update: bool = True) -> Metrics:
         """Clip and apply the gradient, or skip it if it is not finite. Return the update's metrics.
 
@@ -140,7 +149,7 @@ class Model:
         distinct = answers[:: self.info.sequence_ranks]
         found = Batch.concat(rows for answer in distinct for rows in answer)
         batch = batch.join(found, *columns)
-        # A reward that is not finite fails only its own episode, unless fp16 may be the cause.
-        if self.role.kind != "reward" or self.info.is_fp16:
+        # In RL, a reward that is not finite fails only its own episode, unless fp16 may be why.
+        if self.role.kind != "reward" or self.role.training or self.info.is_fp16:
             require_finite(batch, next(iter(columns)), self.name)
         return batch

@@ -18,6 +18,8 @@ class Headline(NamedTuple):
 
 REWARD = Headline("reward", ("critic/score/mean",))
 LOSS = Headline("loss", ("train/loss",))
+ACCURACY = Headline("accuracy", ("train/accuracy",))
+MARGIN = Headline("margin", ("train/margin",))
 LENGTH = Headline("length", ("response_length/mean",))
 # Without a reference model, the only KL is that to the policy before the step.
 KL = Headline("KL", ("actor/reward_kl_penalty", "actor/kl_loss", "actor/ppo_kl"))
@@ -32,7 +34,7 @@ def validation_headlines(names: Iterable[str]) -> dict[str, str]:
     return {
         name: name.partition("/")[2]
         for name in names
-        if name == "val/loss"
+        if name in ("val/loss", "val/accuracy")
         or (name.startswith("val-core/") and name.rpartition("/")[2].startswith("mean@"))
     }
 
@@ -51,7 +53,7 @@ def compact_line(step: int, metrics: dict[str, float]) -> str:
     """Return the short line that a terminal shows for a step."""
     shown = [
         (headline.label, headline.metric_among(metrics))
-        for headline in (REWARD, LOSS, LENGTH, KL, ENTROPY)
+        for headline in (REWARD, LOSS, ACCURACY, MARGIN, LENGTH, KL, ENTROPY)
     ]
     parts = [f"{label} {format_number(metrics[name]):6}" for label, name in shown if name]
     failures = [

@@ -13,6 +13,12 @@ from trainer.data.examples import verl_row
 from trainer.data.rows import Row
 
 COUNTDOWN_ROWS = {"train": 327_680, "test": 1024}
+EVASIONS = (
+    "I would rather not say.",
+    "Ask a teacher.",
+    "That is hard to tell.",
+    "Try it yourself.",
+)
 COUNTDOWN_PROMPT = (
     "Combine the numbers {numbers} into an expression whose value is {target}. Use every number "
     "exactly once, and only +, -, *, / and brackets. Reason between <think> and </think>, then "
@@ -106,7 +112,45 @@ def products() -> dict[str, list[Row]]:
     return {"sft": conversations[:256], "test": rows[256:320], "train": rows[320:]}
 
 
+def answers() -> dict[str, list[Row]]:
+    """Return the arithmetic questions for a whole pipeline. No question is in two stages.
+
+    The `sft` split evades half of them. A pair prefers the right answer to an evasion or, one time
+    in three, to a wrong number. `train` asks for a reward model's scores, and `test` for a rule's.
+    """
+    rng, splits = random.Random(0), arithmetic()
+    rows = splits["train"]
+
+    def reply(row: Row, kind: str) -> list[dict[str, str]]:
+        truth = int(row["reward_model"]["ground_truth"])
+        number = truth if kind == "right" else truth + rng.randint(1, 50)
+        text = rng.choice(EVASIONS) if kind == "evasive" else f"It is {number}."
+        return [{"role": "assistant", "content": text}]
+
+    conversations = [
+        {"messages": row["prompt"] + reply(row, ("right", "evasive")[index % 2])}
+        for index, row in enumerate(rows[:256])
+    ]
+    pairs = [
+        {
+            "prompt": row["prompt"],
+            "chosen": reply(row, "right"),
+            "rejected": reply(row, "evasive" if index % 3 else "wrong"),
+        }
+        for index, row in enumerate(rows[256:2256])
+    ]
+    prompts = [row | {"reward_model": {"style": "model"}} for row in rows[2256:]]
+    return {
+        "sft": conversations,
+        "pairs": pairs[200:],
+        "test_pairs": pairs[:200],
+        "train": prompts,
+        "test": splits["test"],
+    }
+
+
 DATA_SETS = {
+    "answers": answers,
     "arithmetic": arithmetic,
     "countdown": countdown,
     "shapes": shapes,

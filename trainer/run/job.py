@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from config.errors import TemporaryError, raise_problems
@@ -146,7 +146,7 @@ class Job:
         with start_workers(
             config, roles_of, self.folder.logs, self.stop, workload, self.worker_class
         ) as workers:
-            algorithm, setup = self._connect(workers, checkpoint, loggers)
+            algorithm, setup = self._connect(workers, checkpoint, start.progress, loggers)
             if not curriculum:
                 return loggers.log(start.step, algorithm.validate(setup, start.step))
             algorithm.load_state_dict(start.progress.algorithm_state)
@@ -170,7 +170,7 @@ class Job:
                 self.finished_step = max(self.finished_step, trainer.progress.step)
 
     def _connect(
-        self, workers: Workers, checkpoint: Checkpoint | None, loggers: LoggerGroup
+        self, workers: Workers, checkpoint: Checkpoint | None, start: Progress, loggers: LoggerGroup
     ) -> tuple[Algorithm, Setup]:
         """Give new workers their weights and their agents, and the algorithm its models."""
         config, rows = self.config, self.training_rows
@@ -178,23 +178,20 @@ class Job:
         per_node = workers.group.world_size // config.trainer.nnodes
         self.config = workers.config.with_values({"trainer.n_gpus_per_node": per_node})
         assert workers.models
+        algorithm = algorithm_class(config)(config, workers.models)
+        generator: Any = workers.generator
+        environment: Any = None
+        setup = Setup(
+            config, rows, self.validation_rows, self.folder, loggers, generator, environment
+        )
+        algorithm.use_starting_weights(setup, start)
         if checkpoint:
             workers.models.load_checkpoint(checkpoint, config.trainer.val_only)
         check_engine(workers, rows or self.validation_rows)
-        algorithm = algorithm_class(config)(config, workers.models)
-        generator: Any = workers.generator
-        environment = generator and start_environment(
-            workers, rows, self.reward_client, algorithm.needs_signal
-        )
-        return algorithm, Setup(
-            config,
-            rows,
-            self.validation_rows,
-            self.folder,
-            loggers,
-            generator,
-            environment,
-        )
+        if generator:
+            needs_signal = algorithm.needs_signal
+            environment = start_environment(workers, rows, self.reward_client, needs_signal)
+        return algorithm, replace(setup, environment=environment)
 
     def _is_finished(self, checkpoint: Checkpoint) -> bool:
         """Return whether nothing is left to do. A run can stop between last step and export."""

@@ -4,7 +4,7 @@ from config.log import forget_warnings, log
 from config.schema import Config
 from reward.client import RewardClient
 from rollout.models.files import is_available_offline
-from trainer.algorithms.registry import roles_of
+from trainer.algorithms.registry import algorithm_class, roles_of
 from trainer.checks.preflight import checked_inputs
 from trainer.checks.settings import setting_notes
 from trainer.cluster.node_checks import cluster_findings
@@ -33,7 +33,9 @@ def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker
             RewardClient(config.reward, idle=config.supervised) as reward_client,
         ):
             training, validation = checked_inputs(config, reward_client)
-            config = config.with_values({"has_images": has_images(config, training, validation)})
+            from_data = algorithm_class(config).settings_from_data(training)
+            from_data["has_images"] = has_images(config, training, validation)
+            config = config.with_values(from_data)
             if not all(is_available_offline(role.model.path) for role in roles_of(config).values()):
                 log.info("Checking the devices before the weights are downloaded.")
                 report_findings(cluster_findings(config, roles_of(config)))

@@ -30,6 +30,8 @@ class TokenBudget:
     rows: int | None = None
     attention_span: float = math.inf
     """Attending to this many keys costs a token as much as the rest of the model does."""
+    keeps_groups: bool = False
+    """Whether a group is split only where it does not fit, and never to balance the ranks."""
 
 
 @dataclass
@@ -136,7 +138,7 @@ def _bundle(
     bundles = []
     for prompt, responses in groups:
         group_bundles: list[RowSet] = []
-        cost_limit = math.inf if prompt.has_images else response_cost_limit
+        cost_limit = math.inf if prompt.has_images or budget.keeps_groups else response_cost_limit
         for response in responses:
             max_cost = prompt.cost + cost_limit - response.cost
             for bundle in group_bundles:

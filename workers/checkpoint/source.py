@@ -16,6 +16,7 @@ from transformers.core_model_loading import (
 )
 
 from config.schema import PolicyModelConfig
+from rollout.models.classifier import HEAD, classifier_settings, is_classifier, padding_id
 from rollout.models.files import description_files
 from rollout.models.meta_model import read_architecture, stored_tensors
 from rollout.models.specs import Weights
@@ -42,6 +43,19 @@ def write_description(
         for file in (target / "tokenizer_config.json", target / "chat_template.json"):
             if file.is_file():
                 _update(file, chat_template=template)
+
+
+def describe_as_classifier(architecture: Any, tokenizer: Tokenizer, target: Path) -> None:
+    """Make a description that of a reward model, which transformers can score in padded batches."""
+    padding = padding_id(tokenizer.backend)
+    values: dict[str, Any] = {"pad_token_id": padding}
+    if text := json.loads((target / "config.json").read_bytes()).get("text_config"):
+        values["text_config"] = text | values
+    if not is_classifier(architecture):
+        values |= classifier_settings(architecture)
+    _update(target / "config.json", **values)
+    if tokenizer.backend.pad_token is None:
+        _update(target / "tokenizer_config.json", pad_token=tokenizer.backend.eos_token)
 
 
 def _write_config(model: PolicyModelConfig, source: Path, dtype: torch.dtype, target: Path) -> None:
@@ -101,6 +115,9 @@ def in_layout_of(source: Path, meta_model: Any, weights: Weights) -> Iterator[tu
                 # them back.
                 shape = files.shape(key) if key in files.names else None
                 yield key, tensor if shape in (None, list(tensor.shape)) else tensor.mT
+        if hasattr(meta_model, HEAD):  # A classifier has no use for a language model's own layers.
+            used = set(itertools.chain(*renamed.values(), *converted.values()))
+            remaining = {key: None for key in remaining if key in used}
         for key in remaining:
             tensor = files.lazy(key)[...]
             yield key, tensor.to(meta_model.dtype) if files.is_quantized(key) else tensor

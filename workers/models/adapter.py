@@ -19,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 from config.errors import UserError, suggestion
 from config.schema import ModelConfig
+from rollout.models.classifier import HEAD
 from rollout.models.experts import expert_layers, fused_experts
 from rollout.models.files import ADAPTER_SETTINGS
 from rollout.models.meta_model import text_only_name
@@ -44,7 +45,12 @@ class Adapter:
 
         self._network, self._seed = network, seed
         stored = StoredAdapter(config.lora_adapter_path) if config.lora_adapter_path else None
-        excluded = {network.get_output_embeddings()}
+        self._has_head = hasattr(network, HEAD)
+        """Whether the model is a classifier, whose head is trained whole and saved with this."""
+        self._stored_head = stored.head if stored else {}
+        if stored and stored.head and not self._has_head:
+            raise stored.wrong_model_error("it is a reward model's")
+        excluded = {network.get_output_embeddings(), getattr(network, HEAD, None)}
         if config.freeze_vision_tower and not stored and (tower := vision_tower(network)):
             excluded.update(tower.modules())
         if not (spec_of(network.config).images or stored):
@@ -78,6 +84,8 @@ class Adapter:
             inject_adapter_in_model(
                 LoraConfig(**copy.deepcopy(self._settings)), network, low_cpu_mem_usage=True
             )
+        if self._has_head:
+            self._settings |= {"task_type": "SEQ_CLS", "modules_to_save": [HEAD]}
         self._layers: dict[str, Any] = {name: network.get_submodule(name) for name in targets}
         wrappers = {
             name: layer
@@ -100,6 +108,7 @@ class Adapter:
             network.set_submodule(name, layer.base_layer)
         for adapter in self._on_matrices.values():
             network.set_submodule(adapter.module_name, adapter.module)
+        self._set_stored_head()
 
     def attach(self, part: nn.Module) -> nn.Module:
         """Freeze a part that has just been loaded, insert its LoRA layers, and return it."""
@@ -117,6 +126,8 @@ class Adapter:
                 adapter.attach(
                     *(getattr(adapter.wrapper, side).pop(ADAPTER_NAME).weight for side in SIDES)
                 )
+        if part is self._network:  # The base's own head, if it has one, has been loaded since.
+            self._set_stored_head()
         return part
 
     @contextmanager
@@ -152,6 +163,8 @@ class Adapter:
         weights = {name: matrix.weight for name, matrix in _matrices(self._layers)}
         for name, adapter in self._on_matrices.items():
             weights |= {f"{name}.{side}.weight": adapter.matrix(side) for side in SIDES}
+        if self._has_head:
+            weights |= dict(getattr(self._network, HEAD).named_parameters(HEAD))
         return {PREFIX + name: weight.detach() for name, weight in weights.items()}
 
     def write(self, weights: dict[str, Tensor], target: Path) -> None:
@@ -163,6 +176,10 @@ class Adapter:
             weights[key] = adapter.in_peft_layout(side, weights[key])
         save_file(weights, target / WEIGHTS_FILE, metadata={"format": "pt"})
         (target / ADAPTER_SETTINGS).write_text(json.dumps(self._settings, indent=2))
+
+    def _set_stored_head(self) -> None:
+        if self._stored_head:
+            self._network.load_state_dict(self._stored_head, strict=False, assign=True)
 
     def _enable(self, is_enabled: bool) -> None:
         for layer in self._layers.values():

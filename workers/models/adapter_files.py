@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from config.errors import UserError, first_line
+from rollout.models.classifier import HEAD
 from rollout.models.files import ADAPTER_SETTINGS, ADAPTER_WEIGHT_FILES, adapter_folder
 
 WEIGHTS_FILE, PICKLED_WEIGHTS_FILE = ADAPTER_WEIGHT_FILES
@@ -25,6 +26,10 @@ UNSUPPORTED = (
 )
 # peft's other initialisations change the base weights, and so may any that it adds later.
 KEEPS_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+def is_in_head(name: str) -> bool:
+    return name in (f"{HEAD}.weight", f"{HEAD}.bias")
 
 
 class Factors(NamedTuple):
@@ -64,6 +69,10 @@ class StoredAdapter:
                 f"lora_adapter_path: {folder} is damaged ({first_line(error)}). Copy it again."
             ) from None
         self._weights = {name.removeprefix(PREFIX): tensor for name, tensor in weights.items()}
+        self.head = {
+            name: self._weights.pop(name) for name in list(self._weights) if is_in_head(name)
+        }
+        """The whole `score` layer, which trains beside a reward model's adapter."""
         self._require_plain_lora()
 
     def layers(self) -> list[str]:
@@ -129,6 +138,8 @@ class StoredAdapter:
                 "save_pretrained(path_initial_model_for_weight_conversion=...)."
             )
         unsupported = [name for name in UNSUPPORTED if self.settings.get(name)]
+        if self.head:  # peft lists the head there. Any other module shows in the weights.
+            unsupported = [name for name in unsupported if name != "modules_to_save"]
         unsupported += [name for name in self._weights if not name.endswith(SUFFIXES)]
         if unsupported or not self._weights:
             raise self.unsupported_error(

@@ -80,7 +80,7 @@ def load_sharded(
             fully_shard(tower.requires_grad_(False), **options)
     elif role.model.freeze_vision_tower and (encoder := vision_tower(network)):
         encoder.requires_grad_(False)
-    if adapter and hasattr(network, "score"):  # A critic's head trains beside the adapter.
+    if adapter and hasattr(network, "score"):  # Such a head trains beside the adapter.
         network.score.float().requires_grad_()
     root = fully_shard(model, **options)
     # Every rank must reduce the same parameters, whichever of them it has used.
@@ -177,3 +177,9 @@ def add_value_head(network: Any) -> None:
     network.score = nn.Linear(network.config.get_text_config().hidden_size, 1, dtype=network.dtype)
     nn.init.zeros_(network.score.weight)
     nn.init.zeros_(network.score.bias)
+
+
+def zero_score_head(network: Any) -> None:
+    """Start a classifier's `score` layer at zero, as a critic's does, unless the files hold one."""
+    for name, parameter in list(network.score.named_parameters()):
+        setattr(network.score, name, nn.Parameter(torch.zeros_like(parameter, device="cpu")))

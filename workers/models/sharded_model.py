@@ -24,7 +24,13 @@ from workers.experts.routing import Routing
 from workers.models.adapter import Adapter
 from workers.models.distillation_head import TeacherOutputs
 from workers.models.eager_layers import use_eager_layers
-from workers.models.loading import add_value_head, load_sharded, plain_tensors, stored_blocks
+from workers.models.loading import (
+    add_value_head,
+    load_sharded,
+    plain_tensors,
+    stored_blocks,
+    zero_score_head,
+)
 from workers.models.probe import (
     check_head,
     check_replay,
@@ -308,6 +314,8 @@ class ShardedModel:
         if role.kind == "policy":
             return PolicyModel(network, role.temperature), adapter
         if role.kind == "reward":
+            if role.learns_to_score:
+                zero_score_head(network)
             return RewardModel(network), adapter
         add_value_head(network)
         return ValueModel(network), adapter

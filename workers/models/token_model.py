@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.modeling_layers import GenericForSequenceClassification
 
 from rollout.models.vision import run_backbone
 from workers.attention.delta_net import DeltaKernel
@@ -119,7 +120,7 @@ class RewardModel(ValueModel):
     """
 
     def forward(self, packed: PackedSequence) -> Outputs:
-        if self.kernel:
+        if self.kernel or isinstance(self.network, GenericForSequenceClassification):
             return super().forward(packed)
         if self.compiler:
             self.compiler.begin_micro_batch(packed.input_ids.shape[1])

@@ -10,7 +10,18 @@ from plotly.colors import qualitative
 
 from config.schema import ACTOR
 from config.schema.training import DEFAULT_MINI_BATCH_PROMPTS
-from trainer.console.headlines import ENTROPY, GAP, GRADIENT, KL, LENGTH, LOSS, REWARD, Headline
+from trainer.console.headlines import (
+    ACCURACY,
+    ENTROPY,
+    GAP,
+    GRADIENT,
+    KL,
+    LENGTH,
+    LOSS,
+    MARGIN,
+    REWARD,
+    Headline,
+)
 from trainer.monitoring.history import History, Series
 
 Runs = dict[str, History]
@@ -38,7 +49,7 @@ def colours(runs: Runs) -> dict[str, str]:
 def curves(runs: Runs) -> list[Chart]:
     """Return a line chart for validation and for each headline metric that any run has logged."""
     charts = [
-        *(_headline(headline, runs) for headline in (REWARD, LOSS)),
+        *(_headline(headline, runs) for headline in (REWARD, LOSS, ACCURACY, MARGIN)),
         _several("validation", runs, History.validation),
         *(_headline(headline, runs) for headline in (LENGTH, ENTROPY, KL, GAP, GRADIENT)),
         _several("reward parts", runs, _reward_parts),
