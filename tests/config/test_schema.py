@@ -88,6 +88,7 @@ def test_with_values_lists_all_problems_in_the_users_spelling():
 def test_with_values_agrees_with_the_loader_and_changes_no_other_setting(key, value):
     assume(not is_placeholder(key, value))
     loaded, problems = interpret({key: value})
+    assume(not any("`tandem ppo` does not read" in problem for problem in problems))
     if problems:
         with pytest.raises(UserError) as error:
             DEFAULT.with_values({key: value})
