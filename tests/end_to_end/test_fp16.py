@@ -25,7 +25,8 @@ from tests.support.launches import (
     sft_task,
     train,
 )
-from tests.support.models import write_classifier
+from tests.support.models import write_chat_model, write_classifier
+from tests.support.preference_runs import gradient_gap, pair_rows, preference_task, tandem_steps
 from tests.support.simulated_cuda import simulated_cuda
 from tests.support.workers import local_workers
 from trainer import doctor, export
@@ -47,6 +48,9 @@ def shards(checkpoint, tmp_path):
 def recipe_line(recipe, folder, model):
     if recipe == "sft":
         return ["--entry=sft", *sft_task(folder, model), "data.train_batch_size=2"]
+    if recipe in ("dpo", "rm"):
+        rows = pair_rows(16, as_text=True)
+        return [*preference_task(folder, model, rows, recipe), "optim.lr=1e-4"]
     options = {
         "lora": [f"{MODEL}.lora_rank=4", f"{ACTOR}.use_kl_loss=true"],
         "sdpo": SDPO,
@@ -63,7 +67,8 @@ def recipe_line(recipe, folder, model):
 
 
 @pytest.mark.parametrize(
-    "recipe", ["sft", *(pytest.param(name, marks=SLOW) for name in ("ppo", "lora", "sdpo"))]
+    "recipe",
+    ["sft", *(pytest.param(name, marks=SLOW) for name in ("ppo", "lora", "sdpo", "dpo", "rm"))],
 )
 def test_a_resume_is_exact_across_an_overflow_and_a_growth(
     published, tmp_path, monkeypatch, messages, recipe
@@ -96,6 +101,36 @@ def test_a_resume_is_exact_across_an_overflow_and_a_growth(
     torch.testing.assert_close(weights(tmp_path / "out"), final, rtol=0, atol=0)
     assert {tensor.dtype for tensor in final.values()} == {torch.float16}
     assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == "float16"
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("entry", "settings"),
+    [
+        *(("dpo", [f"preference.loss={loss}"]) for loss in ("dpo", "ipo", "simpo", "orpo", "kto")),
+        ("dpo", ["model.lora_rank=4"]),
+        ("dpo", ["data.max_token_len_per_gpu=80", "data.max_length=80"]),
+        ("rm", []),
+        ("rm", ["model.lora_rank=4"]),
+    ],
+    ids=str,
+)
+def test_preferences_give_the_gradients_of_fp32_also_after_an_overflow(
+    tmp_path, monkeypatch, entry, settings
+):
+    monkeypatch.setattr(loss_scale, "FIRST_SCALE", 2.0**28)
+    model = write_chat_model(tmp_path / "model")
+
+    def steps(precision):
+        line = [f"trainer.precision={precision}", "optim.lr=1e-4", *settings]
+        return tandem_steps(tmp_path / precision, model, pair_rows(8), entry, *line)
+
+    (exact_metrics, exact), (metrics, gradients) = steps("fp32"), steps("fp16")
+    assert metrics[0]["actor/overflows"] > 0
+    for step in range(2):
+        expected = exact_metrics[step]["train/loss"]
+        assert metrics[step]["train/loss"] == pytest.approx(expected, rel=0.005)
+        assert gradient_gap(gradients[step], exact[step]) < 0.02
 
 
 @SLOW
