@@ -26,14 +26,3 @@ def classifier_settings(architecture: Any) -> dict[str, Any]:
 def padding_id(tokenizer: Any) -> int | None:
     """Return the token that a classifier skips at a row's end. TRL chooses the same."""
     return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-
-
-def plain_text_template(tokenizer: Any) -> str:
-    """Return a chat template that only joins the messages, as rows of plain text are trained."""
-    adds_start = tokenizer.encode("a")[0] == tokenizer.bos_token_id
-    joined = (
-        "{% for message in messages %}{{ message['content'] }}"
-        "{{ '\\n\\n' if message['role'] == 'system' }}{% endfor %}"
-    )
-    ending = "{% if not add_generation_prompt %}{{ eos_token }}{% endif %}"
-    return ("{{ bos_token }}" if adds_start else "") + joined + ending

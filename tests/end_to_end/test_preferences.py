@@ -107,7 +107,11 @@ def as_conversation(row, side):
 
 @pytest.mark.parametrize(
     ("as_text", "settings"),
-    [pytest.param(False, [LORA], marks=pytest.mark.slow), (True, [])],
+    [
+        pytest.param(False, [LORA], marks=pytest.mark.slow),
+        pytest.param(False, ["data.system_prompt=Judge"], marks=pytest.mark.slow),
+        (True, []),
+    ],
 )
 def test_a_reward_model_scores_alike_in_training_in_transformers_and_in_rl(
     tmp_path, model, as_text, settings

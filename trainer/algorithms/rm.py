@@ -7,12 +7,13 @@ import numpy as np
 
 from config.schema import ACTOR_ROLE, MODEL, Config
 from rollout.batch import Array, Batch
-from rollout.models.classifier import padding_id, plain_text_template
+from rollout.models.classifier import padding_id
 from trainer.algorithms.pairs import PairAlgorithm
 from trainer.algorithms.registry import register_algorithm
 from trainer.cluster.models import Models
-from trainer.data.preferences import PreferenceSet
+from trainer.data.preferences import RewardPairSet
 from trainer.data.prompts import PromptSet
+from trainer.data.scoring_template import scoring_template
 from workers.losses.preference import RewardModelLoss, is_rejected
 from workers.roles import Roles
 
@@ -34,10 +35,9 @@ class RewardModelling(PairAlgorithm):
     @classmethod
     def settings_from_data(cls, rows: PromptSet) -> dict[str, Any]:
         """Give the export the form that it has learnt from, in which RL then shows it replies."""
-        assert isinstance(rows, PreferenceSet)
-        if not (len(rows) and rows.is_plain_text):
-            return {}
-        return {f"{MODEL}.custom_chat_template": plain_text_template(rows.tokenizer.backend)}
+        assert isinstance(rows, RewardPairSet)
+        template = scoring_template(rows) if len(rows) else None
+        return {f"{MODEL}.custom_chat_template": template} if template else {}
 
     def for_loss(self, pairs: Batch) -> tuple[Batch, Array]:
         margins = np.where(is_rejected(pairs), 0, pairs.extras["margin"])

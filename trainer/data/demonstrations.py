@@ -35,13 +35,13 @@ def read_demonstration(location: str, row: Row, config: Config, accepts_images: 
         messages = read_messages(prompt, column)
     else:
         column = data.response_key
-        response = _field(row, data.response_key, data.response_dict_keys, "response")
+        response = nested_field(row, data.response_key, data.response_dict_keys, "response")
         if isinstance(response, dict):
             raise BadRowError(
                 column,
                 f"it is a struct. Name one of {', '.join(response)} in data.response_dict_keys.",
             )
-        prompt = _field(row, data.prompt_key, data.prompt_dict_keys, "prompt")
+        prompt = nested_field(row, data.prompt_key, data.prompt_dict_keys, "prompt")
         asked = read_messages(prompt, data.prompt_key, data.format_prompt)
         messages = read_messages([*asked, *as_reply(response, column, row)], column)
     messages = with_marks_of_columns(messages, row)
@@ -95,7 +95,7 @@ def _in_known_layout(row: Row, config: Config) -> tuple[str, list[Any]] | None:
     return messages_in_known_layout(row, data.format_prompt)
 
 
-def _field(row: Row, column: str, path: list[str], name: str) -> Any:
+def nested_field(row: Row, column: str, path: list[str], name: str) -> Any:
     """Return a column's value, or the nested field of it that `path` leads to."""
     value = column_of(row, column, f"data.{name}_key")
     for field in path:

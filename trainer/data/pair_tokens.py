@@ -8,11 +8,6 @@ from trainer.data.encoding import PromptEncoder, truncate
 from trainer.data.examples import Example
 from trainer.data.turns import TrainedSpan, TurnEncoder
 
-JOINS_PROMPT = (
-    "have a prompt that ends inside a token, as one with a space at its end does. That token "
-    "counts as the reply's"
-)
-
 
 class Reply(NamedTuple):
     """The tokens that follow the prompt, and a mask that is true on those that are trained."""
@@ -101,10 +96,7 @@ class PairEncoder:
         replies = [self._escaped(side[0]["content"].removesuffix(end)) for side in sides]
         texts = [prompt, *(prompt + reply for reply in replies)]
         prompt_ids, *wholes = map(self._with_start, self._tokenizer.encode_rendered(texts))
-        spans = _after(prompt_ids, [[*ids, self._turns.default_end_token] for ids in wholes])
-        if spans[0][0].mask[len(prompt_ids) - 1 :][:1] == [True] and not self._for_reward_model:
-            self._encoder.notes[JOINS_PROMPT] += 1
-        return spans
+        return _after(prompt_ids, [[*ids, self._turns.default_end_token] for ids in wholes])
 
     def _whole_conversations(
         self, example: Example, sides: list[Messages]

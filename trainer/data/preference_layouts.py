@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from config.schema import Config, DataConfig
 from rollout.tokenizer import Messages
-from trainer.data.messages import holds_messages, read_message
+from trainer.data.demonstrations import nested_field
+from trainer.data.messages import holds_messages, is_image, read_message
 from trainer.data.rows import BadRowError, Row, column_of, parse_stored
 from trainer.data.sft_layouts import ASSISTANT, alpaca_prompt, as_text, from_sharegpt
 
@@ -15,10 +16,11 @@ CHOSEN, REJECTED = 0, 1
 """The sample numbers of a pair's sides. A good row counts as chosen, and a bad one as rejected."""
 CHAT_PROMPTS = ("conversations", "instruction", "question")
 """The columns of ShareGPT, Alpaca and Orca. Their text is a user's message."""
-OTHER_PROMPTS = (*CHAT_PROMPTS, "messages", "input", "query")
-OTHER_COMPLETIONS = ("output", "response", "messages", "conversations")
+OTHER_PROMPTS = (*CHAT_PROMPTS, "input", "query")
+OTHER_COMPLETIONS = ("output", "response", "conversations")
 OTHER_LABELS = ("kto_tag",)
 ASSISTANTS_TURN = re.compile(rf"""["'](role|from)["']\s*:\s*["']({ASSISTANT})["']""", re.IGNORECASE)
+ONLY_TEXT = "Tandem learns preferences only from text, and not from images or video. Remove them."
 LABELS = {"true": CHOSEN, "1": CHOSEN, "1.0": CHOSEN}
 LABELS |= {"false": REJECTED, "0": REJECTED, "0.0": REJECTED}
 
@@ -32,8 +34,15 @@ class Cell(NamedTuple):
 
 def preference_columns(data: DataConfig) -> list[str]:
     """Return all columns that a preference row may have, beside those of SFT."""
-    named = [data.chosen_key, data.rejected_key, data.completion_key, data.label_key]
-    return [*named, data.margin_key, *OTHER_PROMPTS, *OTHER_COMPLETIONS, *OTHER_LABELS]
+    named = [data.chosen_key, data.rejected_key, data.completion_key, data.messages_key]
+    return [
+        *named,
+        data.label_key,
+        data.margin_key,
+        *OTHER_PROMPTS,
+        *OTHER_COMPLETIONS,
+        *OTHER_LABELS,
+    ]
 
 
 def sides_of(row: Row, config: Config) -> dict[int, Cell]:
@@ -41,14 +50,15 @@ def sides_of(row: Row, config: Config) -> dict[int, Cell]:
     data = config.data
     pair = {CHOSEN: data.chosen_key, REJECTED: data.rejected_key}
     label = _column(row, config, "label_key", OTHER_LABELS)
-    completion = _column(row, config, "completion_key", OTHER_COMPLETIONS)
+    completion = _column(row, config, "completion_key", [*OTHER_COMPLETIONS, data.messages_key])
     has_pair = not all(is_blank(row.get(column)) for column in pair.values())
     has_pair_columns = any(column in row for column in pair.values())
-    if config.preference.reads_labels:
-        is_labelled = not has_pair and bool(label or completion)
-    else:
-        is_labelled = not has_pair and bool(label and completion)
-    if not is_labelled or (has_pair_columns and is_blank(row.get(label or ""))):
+    has_label = not is_blank(row.get(label or ""))
+    # Under KTO, half of a labelled row is enough to ask for its other half.
+    looks_labelled = (
+        (label or completion) if config.preference.reads_labels else label and completion
+    )
+    if has_pair or not looks_labelled or (has_pair_columns and not has_label):
         column_of(row, data.chosen_key, "data.chosen_key")
         column_of(row, data.rejected_key, "data.rejected_key")
         return {sample: _side(row, column) for sample, column in pair.items()}
@@ -68,7 +78,7 @@ def prompt_of(row: Row, config: Config, sides: dict[int, Cell]) -> Cell | None:
     data = config.data
     taken = {side.column for side in sides.values()}
     # Beside whole conversations, a column with another name need not be their prompt.
-    others = () if all(map(is_whole, sides.values())) else OTHER_PROMPTS
+    others = () if all(map(is_whole, sides.values())) else (*OTHER_PROMPTS, data.messages_key)
     column = _column(row, config, "prompt_key", [name for name in others if name not in taken])
     if "data.prompt_key" in config.given:
         column_of(row, data.prompt_key, "data.prompt_key")
@@ -76,7 +86,7 @@ def prompt_of(row: Row, config: Config, sides: dict[int, Cell]) -> Cell | None:
         return None
     if column == "instruction" != data.prompt_key and not is_blank(row[column]):
         return Cell(column, alpaca_prompt(row, data.format_prompt))
-    value = as_text(row[column], column, row)
+    value = as_text(nested_field(row, column, data.prompt_dict_keys, "prompt"), column, row)
     if isinstance(value, str) and holds_messages(value):
         value = parse_stored(value, column)
     return Cell(column, value if isinstance(value, str) else _messages(value, column))
@@ -130,6 +140,9 @@ def _messages(value: Any, column: str) -> Messages:
     turns = [value] if isinstance(value, dict) else value
     if not isinstance(turns, list):
         raise BadRowError(column, f"it must be text or a list of messages, not {value!r:.60}.")
+    contents = (turn.get("content") for turn in turns if isinstance(turn, dict))
+    if any(any(map(is_image, content)) for content in contents if isinstance(content, list)):
+        raise BadRowError(column, ONLY_TEXT)
     return [read_message(from_sharegpt(turn), column) for turn in turns]
 
 

@@ -11,6 +11,7 @@ from trainer.data.encoding import PromptEncoder
 from trainer.data.examples import Example, Preference
 from trainer.data.images import PLACEHOLDER
 from trainer.data.implicit_prompts import (
+    LAST_REPLY,
     TRANSCRIPT,
     BadPairError,
     require_same_context,
@@ -22,6 +23,7 @@ from trainer.data.marks import check_marks, is_trained
 from trainer.data.messages import read_messages
 from trainer.data.preference_layouts import (
     CHAT_PROMPTS,
+    ONLY_TEXT,
     Cell,
     is_blank,
     is_whole,
@@ -76,11 +78,15 @@ class PreferenceReader:
         for side in sides:
             if is_blank(side.value):
                 raise BadPairError("a side is empty", f": column {side.column}")
+        if prompt and self._config.data.apply_chat_template and _is_transcript(prompt, sides):
+            sides = [Cell(side.column, str(side.value).strip()) for side in sides]
+            prompt = Cell(prompt.column, transcript_messages(str(prompt.value))[:-1])
         replies = [_as_reply(side.value) for side in sides]
-        if any(map(is_whole, sides)):
+        # A conversation may also open with the assistant's greeting.
+        if any(map(is_whole, sides)) or (not prompt and any(len(one) > 1 for one in replies)):
             return self._from_conversations(prompt, sides)
         if prompt:
-            return self._asked(prompt), replies
+            return self._asked(prompt, replies), replies
         texts = [side.value for side in sides if isinstance(side.value, str)]
         if len(texts) < 2:
             raise BadRowError(
@@ -111,15 +117,19 @@ class PreferenceReader:
             conversations.append(asked + turns if leads_up_to_it or not is_whole(side) else turns)
         shared, rests = split_conversations(conversations)
         require_same_context(rests, len(shared))
-        if prompt and not _agrees(asked, shared):
-            raise BadPairError("the sides have another prompt than the row", f": {prompt.column}")
+        if prompt and not _agrees(prompt, shared):
+            raise BadPairError(
+                "the sides have another prompt than the row", f": column {prompt.column}"
+            )
         if not any(message["content"].strip() for message in shared):
             raise BadPairError("the prompt is empty")
         return shared, rests
 
-    def _asked(self, prompt: Cell) -> Messages:
+    def _asked(self, prompt: Cell, replies: list[Messages]) -> Messages:
         if not any(message["content"].strip() for message in _as_asked(prompt.value)):
             raise BadPairError("the prompt is empty", f": column {prompt.column}")
+        if _as_asked(prompt.value)[-1:] in replies:
+            raise BadPairError("the prompt ends with one of the sides", f": column {prompt.column}")
         return read_messages(prompt.value, prompt.column, self._config.data.format_prompt)
 
     def _gets_template(self, prompt: Cell | None, sides: list[Cell], messages: Messages) -> bool:
@@ -156,15 +166,18 @@ class PreferenceReader:
         has_parts = self._encoder.images and any(PLACEHOLDER in one["content"] for one in messages)
         filled = [column for column in columns if not is_blank(row.get(column))]
         if filled or has_parts:
-            raise BadRowError(
-                (filled or columns)[0],
-                "Tandem learns preferences only from text, and not from images or video. Remove "
-                "such rows.",
-            )
+            raise BadRowError((filled or columns)[0], ONLY_TEXT)
 
 
 def _is_text(cell: Cell) -> bool:
     return isinstance(cell.value, str)
+
+
+def _is_transcript(prompt: Cell, sides: list[Cell]) -> bool:
+    """Return whether a row is text, whose prompt is turns that end where the assistant's opens."""
+    if not (isinstance(prompt.value, str) and all(map(_is_text, sides))):
+        return False
+    return bool(TRANSCRIPT.match(prompt.value)) and prompt.value.rstrip().endswith(LAST_REPLY)
 
 
 def _as_asked(value: str | Messages) -> Messages:
@@ -175,13 +188,14 @@ def _as_reply(value: str | Messages) -> Messages:
     return [{"role": "assistant", "content": value}] if isinstance(value, str) else value
 
 
-def _agrees(asked: Messages, shared: Messages) -> bool:
-    """Return whether a prompt column asks what the sides do. It may quote or sum up their turns."""
-    in_column, in_sides = (
-        [text for turn in turns if turn["role"] == "user" and (text := turn["content"].strip())]
-        for turns in (asked, shared)
-    )
-    return all(any(text in own or own in text for own in in_sides) for text in in_column)
+def _agrees(prompt: Cell, shared: Messages) -> bool:
+    """Return whether the messages that the sides share hold what the prompt's column has."""
+    said = [(message["role"], message["content"].strip()) for message in shared]
+    if not isinstance(prompt.value, str):
+        return all((one["role"], one["content"].strip()) in said for one in prompt.value)
+    # Beside a conversation, a text may be one of its turns, or all of them written out.
+    text = prompt.value.strip()
+    return not text or any(text in own or own in text for role, own in said if role == "user")
 
 
 def _require_reply(side: Messages, column: str) -> None:

@@ -1,12 +1,16 @@
 """A split of preference rows: check each before the run, and give batches of them."""
 
+import json
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from config.errors import raise_problems
 from rollout.batch import Array, Batch, Prompt, row_id
+from tandem_internal.machine import usable_cores
 from trainer.console.bars import bar
 from trainer.data.demonstrations import marked_text
 from trainer.data.encoding import PromptEncoder
@@ -19,7 +23,23 @@ from trainer.data.store import BAD_ROWS_SHOWN, ExampleStore
 
 SCORE_TOKEN = 0
 """The token that follows a conversation, and carries a reward model's score of it."""
-ROW_FACTS = np.dtype([("longest", int), ("total", int), ("is_text", bool), ("has_side", bool, 2)])
+ROWS_AT_ONCE = 256
+ODDITIES = {
+    "ends_in_space": (
+        "are text whose prompt ends in a space. Most tokenizers join it to the reply's first word, "
+        "so leave it out when you prompt the trained model"
+    ),
+    "repeats_prompt": (
+        "are text whose sides start with the prompt again, so the model sees it twice. If they "
+        "are meant to hold it, remove the prompt's column"
+    ),
+}
+"""The notes on rows that are trained as they are written, but may be written by mistake."""
+ROW_FACTS = np.dtype(
+    [("longest", int), ("total", int), ("has_side", bool, 2), ("is_text", bool)]
+    + [("variables_hash", int)]
+    + [(name, bool) for name in ODDITIES]
+)
 
 
 class PreferenceSet(PromptSet):
@@ -98,14 +118,7 @@ class PreferenceSet(PromptSet):
     def _measure(self) -> tuple[Array, list[str]]:
         """Tokenize every row, and drop or refuse those that are bad or too long."""
         config, chosen = self._config, self._rows
-        faults: dict[int, BadPairError] = {}
-        with bar("tokenizing data") as show:
-            for done, row in enumerate(chosen.tolist()):
-                show(done / len(chosen))
-                try:
-                    self._examine(row)
-                except BadPairError as error:
-                    faults[row] = error.with_traceback(None)
+        faults = self._examine_all()
         lengths = self._facts["longest"][chosen]
         is_bad = np.isin(chosen, list(faults))
         is_overlong = (lengths > self.limit) & ~is_bad
@@ -131,16 +144,31 @@ class PreferenceSet(PromptSet):
         raise_problems(problems)
         return lengths[lengths > 0], notes
 
-    def _examine(self, row: int) -> None:
-        """Record the facts of a row of the store, and raise if it is a bad pair."""
-        config, example = self._config, self._clipped(self.store[row])
+    def _examine_all(self) -> dict[int, BadPairError]:
+        """Record the facts of every row, and return what is wrong with the bad ones."""
+        faults = {}
+        # Most of the time goes to the tokenizer, which lets other threads run.
+        with bar("tokenizing data") as show, ThreadPoolExecutor(min(usable_cores(), 8)) as threads:
+            for start in range(0, len(self), ROWS_AT_ONCE):
+                show(start / len(self))
+                rows = self._rows[start : start + ROWS_AT_ONCE].tolist()
+                examined = [threads.submit(self._facts_of, one) for one in self.store.take(rows)]
+                for row, facts in zip(rows, examined, strict=True):
+                    try:
+                        self._facts[row] = facts.result()
+                    except BadPairError as error:
+                        faults[row] = BadPairError(error.fault, error.detail)  # It has no frames.
+        return faults
+
+    def _facts_of(self, example: Example) -> tuple[Any, ...]:
+        """Return a row's `ROW_FACTS`, or raise if it is a bad pair."""
+        config, example = self._config, self._clipped(example)
         assert example.preference
         if example.preference.fault:
             raise BadPairError(*example.preference.fault)
         may_be_cut = config.truncation != "error" and not config.filter_overlong_prompts
         if not may_be_cut and (fewest := self._length_if_huge(example)):
-            self._facts["longest"][row] = fewest
-            return
+            return fewest, fewest, False, False, 0, False, False
         tokens = self._pair_encoder.encode(example)
         longest = tokens.longest
         _check(tokens, "the chat template or the tokenizer")
@@ -148,7 +176,8 @@ class PreferenceSet(PromptSet):
             tokens = tokens.cut(self.limit, config.truncation)
             _check(tokens, f"truncation to data.max_length={self.limit}")
         has_side = [sample in tokens.sides for sample in (CHOSEN, REJECTED)]
-        self._facts[row] = longest, tokens.total, example.is_text, has_side
+        variables_hash = hash(json.dumps(example.extra_info, sort_keys=True, default=str))
+        return longest, tokens.total, has_side, example.is_text, variables_hash, *_oddities(example)
 
     def _refusal(self, faults: dict[int, BadPairError], among: int) -> list[str]:
         shown = list(faults.items())[: 2 * BAD_ROWS_SHOWN]
@@ -173,8 +202,13 @@ class PreferenceSet(PromptSet):
 
     def _form_notes(self) -> list[str]:
         """Return the notes on how rows were tokenized, where that may be a surprise."""
-        notes = [f"{count:,} examples {reason}." for reason, count in self.encoder.notes.items()]
-        plain = int(self._facts["is_text"][self._rows].sum())
+        facts = self._facts[self._rows]
+        notes = [
+            f"{facts[name].sum():,} of {len(self):,} examples {note}."
+            for name, note in ODDITIES.items()
+            if facts[name].any()
+        ]
+        plain = facts["is_text"].sum()
         has_template = bool(self.tokenizer.backend.chat_template)
         if plain and has_template and self._config.apply_chat_template is None:
             notes.append(
@@ -190,6 +224,24 @@ class RewardPairSet(PreferenceSet):
 
     FOR_REWARD_MODEL = True
 
+    def shared_variables(self) -> dict[str, Any]:
+        """Return the chat template's variables, with those of the rows if all have the same."""
+        of_rows = {} if self._rows_differ_in_variables() else self[0].extra_info
+        return self._config.apply_chat_template_kwargs | of_rows
+
+    def _rows_differ_in_variables(self) -> bool:
+        return len(np.unique(self._facts["variables_hash"][self._rows])) > 1
+
+    def _form_notes(self) -> list[str]:
+        notes = super()._form_notes()
+        if self._rows_differ_in_variables():
+            notes.append(
+                "The examples differ in their tools or other variables of the chat template, which "
+                "RL does not show a reward model. If scores depend on them, write them into the "
+                "messages."
+            )
+        return notes
+
     def _as_trained(self, side: list[Reply]) -> list[Reply]:
         [(token_ids, mask)] = side
         return [Reply([*token_ids, SCORE_TOKEN], [False] * len(mask) + [True])]
@@ -204,6 +256,14 @@ def _check(tokens: PairTokens, cause: str) -> None:
         raise BadPairError(f"{cause} leaves a side without a token to train on")
     if len(sides) == 2 and sides[0] == sides[1]:
         raise BadPairError(f"{cause} makes the sides equal")
+
+
+def _oddities(example: Example) -> tuple[bool, bool]:
+    """Return whether a row has each of the `ODDITIES`."""
+    if not (example.is_text and example.preference):
+        return False, False
+    prompt, sides = example.messages[-1]["content"], example.preference.sides.values()
+    return prompt.endswith(" "), all(side[0]["content"].startswith(prompt) for side in sides)
 
 
 def _batch_of(sides: list[list[Reply]]) -> Batch:

@@ -35,6 +35,7 @@ FIXES = {
     ),
     "tool call": f"Write one call per message, write it into the content, or {OTHER_TEMPLATE}",
 }
+NO_TOOLS: tuple[Any, ...] = (None, [])
 MARKER = re.compile(r"MARKER\d+X")
 Markers = dict[str, tuple[int, str]]
 """For each marker, the index of its message and the part of that message for which it stands."""
@@ -156,8 +157,11 @@ class TemplateFit:
                         f"the chat template leaves out the {part} of message {index + 1} (role "
                         f"{role!r:.30}). {FIXES[part]}."
                     )
-            no_tools = variables | {"tools": None}
-            if variables.get("tools") and text(last) == self._text(whole, no_tools, is_templated):
+            # A template may have default tools, which only an empty list turns off.
+            without_tools = (
+                self._text(whole, variables | {"tools": none}, is_templated) for none in NO_TOOLS
+            )
+            if variables.get("tools") and all(text(last) == one for one in without_tools):
                 yield (
                     "the chat template leaves out the tools. Describe them in the system message "
                     f"and drop the column {self._data.tools_key}, or {OTHER_TEMPLATE}."

@@ -51,12 +51,16 @@ def gpt(text):
 
 
 TEXT_SIDES = {"chosen": "yes", "rejected": "no"}
+SPACED_SIDES = {"chosen": " yes", "rejected": " no"}
 WHOLE_SIDES = {"chosen": chat("q", "yes"), "rejected": chat("q", "no")}
 HH = {"chosen": "\n\nHuman: q\n\nAssistant: yes", "rejected": "\n\nHuman: q\n\nAssistant: no"}
 LAYOUTS = {
     "messages": {"prompt": chat("q"), "chosen": reply("yes"), "rejected": reply("no")},
     "implicit": WHOLE_SIDES,
-    "ultrafeedback": {"prompt": "q", "messages": chat("q", "yes")} | WHOLE_SIDES,
+    "ultrafeedback": {"prompt": "q", "prompt_id": "0f", "messages": chat("q", "yes")}
+    | {"score_chosen": 8.0, "score_rejected": 3.5}
+    | WHOLE_SIDES,
+    "openrlhf": {"chosen_score": None, "rejected_score": None} | WHOLE_SIDES,
     "repeated messages": {"prompt": chat("q")} | WHOLE_SIDES,
     "text sides": {"prompt": chat("q")} | TEXT_SIDES,
     "text prompt": {"prompt": "q", "chosen": reply("yes"), "rejected": reply("no")},
@@ -69,6 +73,7 @@ LAYOUTS = {
     "orca": {"system": "", "question": "q"} | TEXT_SIDES,
     "stored as text": {name: json.dumps(side) for name, side in WHOLE_SIDES.items()},
     "stored by pandas": {"prompt": "q", "chosen": str(gpt("yes")), "rejected": str(gpt("no"))},
+    "messages column": {"messages": chat("q")} | TEXT_SIDES,
     "headers": {"Prompt ": chat("q"), "CHOSEN": "yes", "Rejected": "no"},
 }
 
@@ -86,6 +91,11 @@ def test_every_layout_gives_the_same_conversation(load, layout):
         (PAIR, [], both("q", "[[ yes$]]", "[[ no$]]")),
         ({"prompt": "q"} | TEXT_SIDES, ["data.apply_chat_template=true"], templated()),
         (HH, ["data.apply_chat_template=true"], templated()),
+        (
+            {"prompt": "\n\nHuman: q\n\nAssistant:", "response": " yes"} | SPACED_SIDES,
+            ["data.apply_chat_template=true"],
+            templated(),
+        ),
         (HH, [], both("\n\nHuman: q\n\nAssistant:", "[[ yes$]]", "[[ no$]]")),
         (
             {"chosen": "It is blue", "rejected": "It is black"},
@@ -115,6 +125,16 @@ def test_every_layout_gives_the_same_conversation(load, layout):
             [],
             both(f"{U}q{E}\n{A}", f"[[a{E}]]\n{U}why{E}\n{A}[[b{E}\n]]", f"[[no{E}\n]]"),
         ),
+        (
+            {name: reply("hi") + side for name, side in WHOLE_SIDES.items()},
+            [],
+            templated(f"{A}hi{E}\n"),
+        ),
+        (
+            PAIR | {"prompt": {"a": "q"}},
+            ["data.prompt_dict_keys=[a]"],
+            both("q", "[[ yes$]]", "[[ no$]]"),
+        ),
         ({"input": "q", "output": " a", "label": 0}, [KTO], "bad:\nq[[ a$]]"),
         ({"messages": chat("q", "a"), "label": True}, [KTO], f"good:\n{U}q{E}\n{A}[[a{E}\n]]"),
     ],
@@ -128,6 +148,13 @@ def test_a_note_says_when_text_skips_the_template(load):
     assert rows.is_plain_text
     assert "data.apply_chat_template=true" in rows.summary()[-1]
     assert len(load([PAIR], "data.apply_chat_template=false").summary()) == 1
+
+
+def test_notes_name_text_that_may_be_written_by_mistake(load):
+    rows = [PAIR, PAIR | {"prompt": "q "}, {"prompt": "q", "chosen": "q a", "rejected": "q b"}]
+    _, space, twice, _ = load(rows).summary()
+    assert "1 of 3 examples are text whose prompt ends in a space" in space
+    assert "1 of 3 examples are text whose sides start with the prompt" in twice
 
 
 def test_a_batch_has_a_group_for_each_example_even_if_prompts_are_equal(load):
@@ -190,6 +217,7 @@ def test_a_table_may_mix_pairs_and_labelled_rows(load, tmp_path):
         ({"prompt": "q", "chosen": "a", "rejcted": "b"}, [], "Did you mean rejcted"),
         ({"chosen": reply("a"), "rejected": reply("b")}, [], "data.prompt_key"),
         (WHOLE_SIDES, ["data.prompt_key=ask"], "column ask: it is missing"),
+        (PAIR | {"prompt": chat([{"type": "image", "image": "a.png"}])}, [], "only from text"),
         (PAIR | {"images": ["a.png"]}, [], "only from text"),
         ({"chosen": "q a", "rejected": "q b"}, ["data.apply_chat_template=true"], "cannot tell"),
         (
@@ -220,6 +248,8 @@ BAD_PAIRS = [
     ("different prompts", HH | {"rejected": "\n\nHuman: r\n\nAssistant: no"}),
     ("different prompts", {"chosen": "one a", "rejected": "other b"}),
     ("another prompt", {"prompt": "r"} | WHOLE_SIDES),
+    ("another prompt", {"prompt": [{"role": "system", "content": "s"}, *chat("q")]} | WHOLE_SIDES),
+    ("ends with one of the sides", {"messages": chat("q", "yes")} | TEXT_SIDES),
     ("a side is empty", PAIR | {"chosen": " "}),
     ("a side is empty", PAIR | {"rejected": None}),
     ("a side is empty", {"chosen": chat("q", ""), "rejected": chat("q", "b")}),
@@ -234,6 +264,7 @@ BAD_PAIRS = [
 @pytest.mark.parametrize("entry", ["dpo", "rm"])
 def test_all_bad_pairs_are_named_together_or_dropped_and_counted(load, entry, monkeypatch):
     monkeypatch.setattr("trainer.data.prompts.MEASURED_AT_START", 1)
+    monkeypatch.setattr("trainer.data.preferences.ROWS_AT_ONCE", 7)
     rows = [*(row for _, row in BAD_PAIRS), PAIR]
     cut = ["data.max_length=60", "data.truncation=right"]
     with pytest.raises(UserError) as raised:
@@ -242,11 +273,11 @@ def test_all_bad_pairs_are_named_together_or_dropped_and_counted(load, entry, mo
     for number, (line, (fault, _)) in enumerate(zip(named, BAD_PAIRS, strict=True), start=1):
         assert f"rows.jsonl, row {number}: " in line
         assert fault in line
-    assert "17 of 18 train examples" in total
+    assert "19 of 20 train examples" in total
     assert "data.filter_bad_pairs=true" in total
     kept = load(rows, *cut, "data.filter_bad_pairs=true", entry=entry)
-    assert [kept.row_in_data(row) for row in range(len(kept))] == [17]
-    assert "5 of 18 examples are dropped, since a side is empty" in "".join(kept.summary())
+    assert [kept.row_in_data(row) for row in range(len(kept))] == [19]
+    assert "5 of 20 examples are dropped, since a side is empty" in "".join(kept.summary())
 
 
 def test_the_problems_of_both_splits_come_together(load, tmp_path):
@@ -301,6 +332,37 @@ def test_an_implicit_prompt_loses_nothing_and_leaves_both_a_reply(start, first, 
     assert not any(
         (prompt[-1] + rest[0]).isalpha() and rest.isascii() and prompt[-1] in "ab" for rest in rests
     )
+
+
+SAID = st.text('ab \n"[\u4e00', max_size=4)
+WRITERS = {
+    "explicit": lambda ask, *sides: {"prompt": chat(ask), **named(map(reply, sides))},
+    "implicit": lambda ask, *sides: named(chat(ask, side) for side in sides),
+    "both": lambda ask, *sides: {"prompt": ask, **named(chat(ask, side) for side in sides)},
+    "stored": lambda ask, *sides: named(json.dumps(chat(ask, side)) for side in sides),
+    "sharegpt": lambda ask, *sides: {"conversations": chat(ask), **named(map(gpt, sides))},
+}
+
+
+def named(sides):
+    return dict(zip(("chosen", "rejected"), sides, strict=True))
+
+
+@settings(derandomize=True, max_examples=8, deadline=None)
+@given(st.lists(st.tuples(st.sampled_from(sorted(WRITERS)), SAID, SAID, SAID), min_size=20))
+def test_each_row_is_either_trained_as_written_or_bad(tmp_path_factory, model, drawn):
+    drawn = [("explicit", "q", "yes", "no"), *drawn]
+    rows = [WRITERS[layout](*texts) for layout, *texts in drawn]
+    folder = tmp_path_factory.mktemp("rows")
+    kept = splits_of(folder, model, rows, "data.filter_bad_pairs=true")[0]
+    expected = [
+        f"{U}{ask}{E}\n{A}{side}{E}\n"
+        for _, ask, *sides in drawn
+        if all(map(str.strip, [ask, *sides])) and sides[0] != sides[1]
+        for side in sides
+    ]
+    trained = token_lists(kept.batch(list(range(len(kept)))))
+    assert list(map(kept.tokenizer.backend.decode, trained)) == expected
 
 
 LENGTHS = st.integers(1, 12)
