@@ -38,6 +38,8 @@ class Gpu:
         """How often the host had to wait for the device, by the line of Tandem's that caused it."""
         self.copied = Counter()
         """Bytes, by direction and by the kind of host memory."""
+        self.in_library_kernel = False
+        """Whether a library's CPU kernel runs in the place of its CUDA one, and must see a CPU."""
         self._unfinished = weakref.WeakSet()
 
     def allocate(self, storage):

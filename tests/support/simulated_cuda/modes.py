@@ -100,7 +100,7 @@ class Operators(TorchDispatchMode):
             # A copy back to the GPU comes later in the same stream.
             for tensor in inputs:
                 self.gpu.require_finished(tensor)
-        result = operator(*args, **kwargs)
+        result = self._run(operator, args, kwargs)
         to_gpu = request.gpu if request.is_explicit or not inputs else any(sides)
         old = [storage_of(tensor) for tensor in inputs]
         for storage in map(storage_of, tensors_in([result])):
@@ -113,6 +113,13 @@ class Operators(TorchDispatchMode):
                 storage_of(result).pinned = True
             self.gpu.copy(args[0] if to_gpu else result, to_gpu, request.non_blocking)
         return result
+
+    def _run(self, operator, args, kwargs):
+        self.gpu.in_library_kernel = operator.namespace in ("bitsandbytes", "tandem")
+        try:
+            return operator(*args, **kwargs)
+        finally:
+            self.gpu.in_library_kernel = False
 
     def _check(self, operator, args, kwargs, on_host):
         packet = operator.overloadpacket

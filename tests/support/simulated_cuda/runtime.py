@@ -90,8 +90,12 @@ def _replacements(gpu, operators, capability):
         def __getattr__(self, name):
             return Stream
 
+    def device_of(tensor):
+        is_on_gpu = on_gpu(tensor) and not gpu.in_library_kernel
+        return CUDA if is_on_gpu else REAL.device.__get__(tensor)
+
     tensor = {
-        "device": property(lambda tensor: CUDA if on_gpu(tensor) else REAL.device.__get__(tensor)),
+        "device": property(device_of),
         "is_cuda": property(on_gpu),
         "is_cpu": property(lambda tensor: not on_gpu(tensor) and REAL.is_cpu.__get__(tensor)),
         "pin_memory": pinned_copy,
