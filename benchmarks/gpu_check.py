@@ -17,6 +17,7 @@ from tandem_internal.machine import collect_garbage_less_often
 PACKAGES = {
     "torch": "torch",
     "transformers": "transformers",
+    "bitsandbytes": "bitsandbytes",
     "hydra": "hydra-core",
     "omegaconf": "omegaconf",
     "peft": "peft",

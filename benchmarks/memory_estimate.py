@@ -33,6 +33,8 @@ from workers.experts import parallel
 from workers.losses.aggregation import Totals
 from workers.losses.objectives import actor_loss
 from workers.models import head, loading, sharded_model
+from workers.models.nf4 import Nf4Linear
+from workers.models.quantizer import quantizable_layers
 from workers.optim.learner import BackwardOrder, Learner
 from workers.optim.optimizer import Optimizer
 from workers.runtime.device import GIB, Device
@@ -40,6 +42,7 @@ from workers.runtime.device import GIB, Device
 PROMPT = 256
 EIGHT_EXPERT_RANKS = f"{ACTOR}.fsdp_config.expert_parallel_size=8"
 ADAPTED_EXPERTS = f"{MODEL}.target_parameters=[gate_up_proj,down_proj]"
+QLORA = (f"{MODEL}.lora_rank=32", f"{MODEL}.load_in_4bit=true")
 MICRO_BATCHES = 2
 
 
@@ -69,6 +72,7 @@ CASES = [
     Case("30B-A3B", 32, 16384, True, (EIGHT_EXPERT_RANKS,)),
     Case("gpt-oss-120b", 64, 8192, True, (EIGHT_EXPERT_RANKS,)),
     Case("30B-A3B", 8, 8192, True, (EIGHT_EXPERT_RANKS, f"{MODEL}.lora_rank=32", ADAPTED_EXPERTS)),
+    Case("7B", 1, 4096, True, QLORA, 16),
 ]
 
 
@@ -131,7 +135,11 @@ def _random_traffic(
     return sent, sent, chosen.size
 
 
-def _without_weights(network: Any, folder: Path, adapter: Any) -> Iterator[torch.nn.Module]:
+def _without_weights(
+    network: Any, folder: Path, adapter: Any, quantizer: Any
+) -> Iterator[torch.nn.Module]:
+    for layer in quantizable_layers(network).values() if quantizer else ():
+        Nf4Linear.convert(layer, network.dtype, torch.device("meta"))
     for part in [*loading.blocks_of(network), network]:
         yield adapter.attach(part) if adapter else part
 

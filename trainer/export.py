@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 
 from config.errors import UserError
 from config.log import log
@@ -35,8 +36,10 @@ from workers.checkpoint.reader import ShardReader
 from workers.checkpoint.shards import DESCRIPTION, DITHERED, MODEL, SHARDS, cause_of, stored_key
 from workers.checkpoint.source import in_layout_of, write_description
 from workers.models.adapter import Adapter
-from workers.models.adapter_files import ADAPTER_FOLDER
+from workers.models.adapter_files import ADAPTER_FOLDER, WEIGHTS_FILE
 from workers.models.loading import file_weights, plain_tensors, stored_blocks
+from workers.models.merged_adapters import record_merged_adapters
+from workers.models.quantizer import Quantizer
 from workers.roles import AUTO_CLASSES
 from workers.runtime.device import DTYPES
 from workers.runtime.rounding import round_without_bias
@@ -120,12 +123,17 @@ def _export_model(
     tokenizer = Tokenizer(actor / DESCRIPTION, model)
     auto_class = AUTO_CLASSES["reward" if is_classifier(architecture) else "policy"]
     build = functools.partial(build_meta_model, architecture, dtype, trusts_code, auto_class)
-    meta_model, source = build(), None
+    meta_model, source, updates = build(), None, None
+    is_4bit = _model_settings(checkpoint).get("load_in_4bit", False)
     if (actor / ADAPTER_FOLDER).is_dir():
         source = _source(checkpoint, model.path)
         with_adapter = dataclasses.replace(model, lora_adapter_path=str(actor / ADAPTER_FOLDER))
         adapter = Adapter(meta_model, with_adapter)
-        weights = file_weights(meta_model, source, adapter, checkpoint_names=False)
+        updates = adapter.updates(load_file(actor / ADAPTER_FOLDER / WEIGHTS_FILE))
+        quantizer = Quantizer(meta_model, source, torch.device("cpu")) if is_4bit else None
+        weights = file_weights(
+            meta_model, source, adapter, checkpoint_names=False, quantizer=quantizer
+        )
     else:
         reader = ShardReader(actor / SHARDS)
         stored = reader.read_metadata().state_dict_metadata
@@ -140,7 +148,12 @@ def _export_model(
                 plain_tensors(meta_model, dict(one), None, checkpoint_names=True) for one in blocks
             )
         weights = itertools.chain.from_iterable(blocks)
-    describe = functools.partial(write_description, model, tokenizer, dtype)
+
+    def describe(folder: Path) -> None:
+        write_description(model, tokenizer, dtype, folder)
+        if source:
+            record_merged_adapters(meta_model, source, is_4bit, updates, folder)
+
     write_model(in_layout_of(source, build(), weights) if source else weights, describe, out)
 
 

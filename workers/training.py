@@ -1,6 +1,5 @@
 """The training half of a device's worker: forward passes, updates, checkpoints and export."""
 
-import functools
 from collections import deque
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
@@ -20,6 +19,7 @@ from workers.checkpoint.shards import DESCRIPTION, Commit, ShardWriter, restore,
 from workers.checkpoint.source import describe_as_classifier, in_layout_of, write_description
 from workers.device_worker import DeviceWorker
 from workers.models.adapter_files import ADAPTER_FOLDER
+from workers.models.merged_adapters import record_merged_adapters
 from workers.models.sharded_model import ShardedModel
 from workers.optim.learner import BackwardOrder, Learner, UpdateReport
 from workers.optim.loss_scale import LossScale
@@ -133,13 +133,19 @@ class TrainingWorker:
     @register(Dispatch.ONE_TO_ALL)
     def export(self, name: str, target: Path) -> bool:
         """Write a model as a Hugging Face folder, and return whether that succeeded."""
-        role = self.roles[name]
-        weights = self.models[name].full_weights(checkpoint_names=False)
+        role, model = self.roles[name], self.models[name]
+        updates = model.adapter.updates(model.full_adapter()) if model.adapter else None
+        weights = model.full_weights(checkpoint_names=False)
+
+        def describe(folder: Path) -> None:
+            self._describe(name, folder)
+            network, is_4bit = model.module.network, role.model.load_in_4bit
+            record_merged_adapters(network, role.folder(), is_4bit, updates, folder)
+
         try:
             if self._host.rank == 0:
                 meta_model = role.meta_model(self._host.device.dtype)
-                stored = in_layout_of(role.folder(), meta_model, weights)
-                write_model(stored, functools.partial(self._describe, name), target)
+                write_model(in_layout_of(role.folder(), meta_model, weights), describe, target)
         except OSError as error:
             log.warning("warning: %s could not be written: %s", target, error)
             return False

@@ -12,6 +12,7 @@ from rollout.engines.base import Engine
 from rollout.models.meta_model import build_meta_model, read_architecture
 from workers.models.adapter import Adapter
 from workers.models.loading import file_weights
+from workers.models.quantizer import Quantizer
 from workers.optim.learner import Learner
 from workers.runtime.device import Device
 from workers.weight_link import WeightLink
@@ -66,8 +67,10 @@ class FileWeightSync:
         architecture = read_architecture(self.folder, self.model)
         meta_model = build_meta_model(architecture, self.device.dtype, self.model.trust_remote_code)
         adapter = Adapter(meta_model, self.model) if self.model.lora_adapter_path else None
-        weights = file_weights(meta_model, self.folder, adapter, engine.uses_checkpoint_names)
-        on_device = ((name, tensor.to(self.device.torch_device)) for name, tensor in weights)
+        place, checkpoint_names = self.device.torch_device, engine.uses_checkpoint_names
+        quantizer = Quantizer(meta_model, self.folder, place) if self.model.load_in_4bit else None
+        weights = file_weights(meta_model, self.folder, adapter, checkpoint_names, quantizer)
+        on_device = ((name, tensor.to(place)) for name, tensor in weights)
         engine.load(on_device, version=0)
 
 

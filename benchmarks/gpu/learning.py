@@ -25,6 +25,12 @@ RECIPES = {
         f"{REF}.fsdp_config.param_offload=true",
     ],
     "lora": [f"{MODEL}.lora_rank=16", f"{ACTOR}.optim.lr=1e-2"],
+    "qlora with offload": [
+        f"{MODEL}.lora_rank=16",
+        f"{MODEL}.load_in_4bit=true",
+        f"{ACTOR}.optim.lr=1e-2",
+        f"{ACTOR}.fsdp_config={OFFLOAD}",
+    ],
     "fp16": ["trainer.precision=fp16"],
 }
 REWARD = f"""

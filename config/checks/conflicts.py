@@ -47,6 +47,7 @@ def conflicts(config: Config) -> Iterator[str]:
     yield from _agent_conflicts(config)
     yield from _weight_conflicts(config)
     yield from _expert_conflicts(config)
+    yield from _four_bit_conflicts(config)
     if (config.data.min_pixels or 0) > (config.data.max_pixels or math.inf):
         yield "data.min_pixels is above data.max_pixels. Lower it."
     batch_size = config.data.train_batch_size
@@ -152,6 +153,18 @@ def _expert_conflicts(config: Config) -> Iterator[str]:
             "router_replay.mode=R2 takes the experts from the old log-probs, which bypass mode "
             "skips. Use R3."
         )
+
+
+def _four_bit_conflicts(config: Config) -> Iterator[str]:
+    for section in () if config.trainer.val_only else (MODEL, "critic.model"):
+        model, key = config.value(section), f"{section}.load_in_4bit"
+        if model.load_in_4bit and not model.uses_lora:
+            written = config.given.get(key, key)
+            rank = written.replace("load_in_4bit", "lora_rank")
+            yield (
+                f"{written}=true freezes the weights, so only an adapter can learn. Set {rank}=16, "
+                "or remove the key."
+            )
 
 
 def _mode_conflicts(config: Config) -> Iterator[str]:

@@ -39,6 +39,9 @@ class ModelConfig:
     lora_adapter_path: str | None = setting(None)
     """A PEFT adapter to start from, as a Hub id or a local folder. It brings its own rank and
     target modules."""
+    load_in_4bit: bool = setting(False)
+    """Hold the frozen weights of the linear layers in 4 bits (QLoRA). It needs LoRA and
+    bitsandbytes."""
 
     @property
     def uses_lora(self) -> bool:

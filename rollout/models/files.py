@@ -20,6 +20,9 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_SETTINGS = "adapter_config.json"
 ADAPTER_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 DEQUANTIZED = ("mxfp4", "fp8", "fbgemm_fp8")
+BITSANDBYTES = "bitsandbytes"
+NF4_MARK = "trained_from_nf4"
+"""The key that marks what was trained on NF4 weights, in config.json or an adapter's metadata."""
 
 
 def model_folder(path: str, key: str, *, weights: bool = True) -> Path:
@@ -130,10 +133,12 @@ def quantization_of(folder: Path) -> dict[str, Any]:
     text = config.get("text_config") or {}
     found = config.get("quantization_config") or text.get("quantization_config") or {}
     is_known = found.get("quant_method") in DEQUANTIZED or found.get("format") == "float-quantized"
-    if found and not is_known:
+    is_nf4 = found.get("load_in_4bit") and found.get("bnb_4bit_quant_type") == "nf4"
+    if found and not (is_known or is_nf4):
         raise UserError(
-            f"The model in {folder} is quantized with {found.get('quant_method')}, and only MXFP4 "
-            "and FP8 can be dequantized for training. Name its full-precision release."
+            f"The model in {folder} is quantized with {found.get('quant_method')}, and only MXFP4, "
+            "FP8 and bitsandbytes' NF4 can be dequantized for training. Name its full-precision "
+            "release."
         )
     return found
 

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from config.errors import UserError, first_line
 from config.schema import ModelConfig
-from rollout.models.files import quantization_of
+from rollout.models.files import NF4_MARK, quantization_of
 from rollout.models.specs import spec_of
 
 
@@ -48,6 +48,7 @@ def with_overrides(architecture: Any, values: dict[str, Any]) -> Any:
     """Change a config in place: set these values, and drop the quantization that loading undoes."""
     for config in (architecture, architecture.get_text_config()):
         vars(config).pop("quantization_config", None)
+        vars(config).pop(NF4_MARK, None)
     for name, value in values.items():
         if isinstance(value, dict) and name in architecture.sub_configs:
             with_overrides(getattr(architecture, name), value)

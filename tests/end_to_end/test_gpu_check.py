@@ -14,10 +14,10 @@ from workers.attention import flash
 from workers.runtime.device import has_native_bf16
 
 ABSENT = ["ray", "vllm", "flash_attn", "optimi", "wandb", "plotly", "math_verify", "tensorboard"]
-# Of the recipes, LoRA needs the most packages.
+# Of the recipes, only those with LoRA need peft.
 ONE_RECIPE = """
 from benchmarks.gpu.learning import RECIPES
-del RECIPES["grpo"], RECIPES["ppo with offload"], RECIPES["fp16"]
+del RECIPES["grpo"], RECIPES["ppo with offload"], RECIPES["qlora with offload"], RECIPES["fp16"]
 """
 
 
@@ -42,8 +42,8 @@ def test_it_passes_on_a_cpu_without_ray_and_vllm(tmp_path, is_whole):
     assert done.returncode == 0, done.stdout + done.stderr
     record = json.loads((tmp_path / "out.json").read_text())
     checks = record["checks"]
-    assert (record["device"], record["targets"], len(checks)) == ("CPU", [], 13 if is_whole else 8)
-    for recipe in ("grpo", "ppo with offload", "lora", "fp16") if is_whole else ["lora"]:
+    assert (record["device"], record["targets"], len(checks)) == ("CPU", [], 14 if is_whole else 8)
+    for recipe in RECIPES if is_whole else ["lora"]:
         assert checks[f"learning, {recipe}"]["last_reward"] > 0.5
     assert checks["tiny, gradient"]["error"] < (0.02 if has_native_bf16("cpu") else 1e-4)
     assert 1e-4 < checks["tiny, gradient in fp16"]["error"] < 0.005

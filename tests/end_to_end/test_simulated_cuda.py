@@ -59,6 +59,12 @@ RECIPES = {
         f"{MODEL}.enable_gradient_checkpointing=true",
         f"{ACTOR}.router_replay.mode=R3",
     ),
+    "qlora": (
+        "llama",
+        f"{MODEL}={{lora_rank:4,load_in_4bit:true,enable_activation_offload:true}}",
+        f"{ACTOR}.use_kl_loss=true",
+        f"{ACTOR}.fsdp_config={OFFLOAD}",
+    ),
     "lora with experts": (
         "gpt_oss",
         f"{MODEL}={{lora_rank:4,target_parameters:[down_proj]}}",
@@ -88,7 +94,10 @@ def assert_same_training(folder, expected_folder, steps):
     assert len(series(found, "perf/max_memory_allocated_gb")) == steps
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    "recipe",
+    [pytest.param(name, marks=[pytest.mark.slow] if name == "qlora" else []) for name in RECIPES],
+)
 def test_a_run_that_is_saved_and_resumed_gives_the_numbers_of_a_cpu(
     tmp_path, tiny_model, messages, monkeypatch, recipe
 ):

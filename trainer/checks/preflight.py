@@ -9,7 +9,7 @@ from contextlib import suppress
 from config.findings import Finding, findings_for
 from config.schema import ACTOR_ROLE, Config
 from reward.client import RewardClient
-from rollout.models.files import is_available_offline, quantization_of
+from rollout.models.files import is_available_offline
 from rollout.models.hub import require_hub
 from rollout.tokenizer import Tokenizer
 from trainer.algorithms.registry import roles_of
@@ -18,6 +18,7 @@ from trainer.checks.inputs import Inputs, load_inputs
 from trainer.checks.installation import package_findings
 from trainer.checks.models import adapter_findings, measure, model_problems, override_findings
 from trainer.checks.output import ParameterCounts, folder_finding
+from trainer.checks.quantization import quantization_findings
 from trainer.checks.rewards import reward_findings
 from trainer.cluster.engine_choice import engine_name, engine_problems, vllm_problems
 from trainer.cluster.launcher import joins_a_cluster
@@ -90,13 +91,7 @@ def _model_findings(
         if role.model.lora_adapter_path:
             yield from adapter_findings(role.model)
         yield from override_findings(role)
-        if quantization := quantization_of(role.folder(weights=False)):
-            yield Finding(
-                "model",
-                "warn",
-                f"{role.model.path} is quantized with {quantization.get('quant_method')}. It is "
-                "dequantized on loading, so it takes more memory and its export is larger.",
-            )
+        yield from quantization_findings(role, runs_here=not joins_a_cluster(config))
     yield from _round_trip_findings(tokenizer, config.trainer.model_check)
     yield _stop_finding(tokenizer)
 

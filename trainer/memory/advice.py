@@ -17,8 +17,8 @@ NOTABLE_SAVING = 0.05
 # The time that traffic takes is a rough estimate, so a smaller factor than this is not reported.
 NOTABLE_SLOWDOWN = 1.5
 LAST_RESORT = (
-    "a smaller model, or several of these at once: more GPUs, LoRA, sequence parallelism, shorter "
-    "responses"
+    "a smaller model, or several of these at once: more GPUs, LoRA or QLoRA, sequence "
+    "parallelism, shorter responses"
 )
 
 
@@ -182,12 +182,18 @@ def _changes_that_fit(planner: Planner, config: Config, headroom: float) -> Iter
     ulysses_sizes = _parallel_sizes(planner, devices) if is_packable else []
     engine_sizes = _parallel_sizes(planner, planner.engine_devices(config))
     sharded = [role.keys.fsdp for role in roles.values() if not role.runs_within]
+    lora = {
+        f"{role.keys.model}.lora_rank": SUGGESTED_LORA_RANK
+        for role in trained_roles(roles).values()
+        if not role.model.uses_lora
+    }
+    qlora = lora | {f"{keys.model}.load_in_4bit": True for keys in trained}
     kinds: list[list[dict[str, Any]]] = [
         [{f"{section}.{ULYSSES}": size for section in sharded} for size in ulysses_sizes],
         [{TENSOR_PARALLEL: size} for size in engine_sizes],
         [{length_key: max(config.value(length_key) // factor, 2)} for factor in (2, 4, 8)],
         [{f"{keys.fsdp}.model_dtype": "bf16" for keys in trained}],
-        [{f"{keys.model}.lora_rank": SUGGESTED_LORA_RANK for keys in trained}],
+        [lora, qlora],
         [{f"{roles[ACTOR_ROLE].keys.fsdp}.offload_policy": True}],
     ]
 

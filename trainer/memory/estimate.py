@@ -11,6 +11,7 @@ from trainer.memory.budgets import TOKEN_BUDGET, row_cap, token_budget_key
 from trainer.memory.shape import Shape
 from workers.device_worker import DeviceSpeed
 from workers.models.head import SIZES
+from workers.models.nf4 import BYTES_PER_WEIGHT
 from workers.models.sharded_model import UNSHARDED_FRACTION, keeps_weights
 from workers.roles import Role, Roles, loaded_roles
 from workers.runtime.device import GIB
@@ -87,12 +88,18 @@ class ModelMemory:
         self._trained = 0 if role.frozen else trainable
         self._master_itemsize = 2 if in_bf16 else FP32
         frozen = shape.parameters if role.model.uses_lora or role.frozen else 0
-        total = frozen * hardware.itemsize + self._trained * self._master_itemsize
+        saved_per_weight = hardware.itemsize - BYTES_PER_WEIGHT if role.model.load_in_4bit else 0
+        self._saved_by_4bit = saved_per_weight * shape.quantizable_parameters
+        saved_in_block = saved_per_weight * shape.block_quantizable
+        self._block_bytes = self._gathered_block * hardware.itemsize - saved_in_block
+        self._model_bytes = self._gathered_model * hardware.itemsize - self._saved_by_4bit
+        frozen_bytes = frozen * hardware.itemsize - self._saved_by_4bit if frozen else 0
+        total = frozen_bytes + self._trained * self._master_itemsize
         self.weights = total / self._ranks
         # Two moments and the Kahan compensation in bf16, or two moments in fp32.
         state_bytes = 6 if in_bf16 else 8
         self.optimizer = self._trained * state_bytes / self._ranks if role.training else 0
-        spare = UNSHARDED_FRACTION * hardware.total - self._gathered_model * hardware.itemsize
+        spare = UNSHARDED_FRACTION * hardware.total - self._model_bytes
         self._keeps_weights = keeps_weights(spare, fsdp)
         self._unsharded_gradients = FP32 * min(self._trained, self._gathered_model)
         self._keeps_gradients = self._keeps_weights and spare >= self._unsharded_gradients
@@ -179,15 +186,15 @@ class ModelMemory:
 
     def _sent_for_weights(self) -> float:
         """Return the bytes that a rank sends for weights and gradients, at any micro-batch size."""
-        per_weight: float = (
-            0 if self._keeps_weights else self._itemsize * (2 if self.role.training else 1)
-        )
+        gathers = 0 if self._keeps_weights else (2 if self.role.training else 1)
+        per_weight: float = gathers * self._itemsize
         if self.role.training and not self._keeps_gradients:
             per_weight += FP32 * self._trained / self._shape.parameters
         in_experts = self._shape.expert_layers * self._shape.expert_parameters
         dense = (self._shape.parameters - in_experts) * (1 - 1 / self._ranks)
         experts = in_experts * (1 / self.role.fsdp.expert_ranks - 1 / self._ranks)
-        return per_weight * (dense + experts)
+        saved = gathers * self._saved_by_4bit * (1 - 1 / self._ranks)
+        return per_weight * (dense + experts) - saved
 
     def _on_device(self, size: float) -> float:
         """Return the size, or 0 if FSDP's `offload_policy` keeps all shards in host memory."""
@@ -226,8 +233,11 @@ class ModelMemory:
 
     def _gathered(self, blocks: int) -> float:
         """Return the bytes of unsharded weights while FSDP holds the root and this many blocks."""
-        parameters = self._shape.root_parameters + blocks * self._gathered_block
-        return self._itemsize * (self._gathered_model if self._keeps_weights else parameters)
+        shape = self._shape
+        in_turn = self._itemsize * shape.root_parameters + blocks * self._block_bytes
+        # A 4-bit layer dequantizes its matrix for the time of one product.
+        dequantized = self._itemsize * shape.largest_quantizable if self._saved_by_4bit else 0
+        return (self._model_bytes if self._keeps_weights else in_turn) + dequantized
 
     def _head_work(self, tokens: int) -> float:
         """Return the bytes of the chunked LM head's temporary logits."""

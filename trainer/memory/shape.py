@@ -16,6 +16,7 @@ from rollout.models.vision import towers
 from workers.models.adapter import Adapter
 from workers.models.loading import blocks_of
 from workers.models.probe import obstacles_to_packing
+from workers.models.quantizer import quantizable_layers
 from workers.roles import Roles, distinct_roles
 
 SUGGESTED_LORA_RANK = 32
@@ -37,6 +38,15 @@ class Shape:
         sides = (sum(part.weight.shape) for part in blocks.modules() if isinstance(part, nn.Linear))
         self.adapter_parameters = adapter_parameters or SUGGESTED_LORA_RANK * sum(sides)
         """The parameters of the launch's LoRA adapter, or else of the one that advice suggests."""
+        size_of = {layer: layer.weight.numel() for layer in quantizable_layers(network).values()}
+        sizes = [
+            [size_of[layer] for layer in block.modules() if layer in size_of] for block in blocks
+        ]
+        self.quantizable_parameters = sum(map(sum, sizes))
+        """The parameters of the blocks that `load_in_4bit` applies to."""
+        self.block_quantizable = max(map(sum, sizes), default=0)
+        self.largest_quantizable = max((size for block in sizes for size in block), default=0)
+        """The parameters of the largest such matrix."""
         self.layers = text.num_hidden_layers
         self.hidden_size = text.hidden_size
         self.vocab_size = text.vocab_size

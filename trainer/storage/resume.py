@@ -132,7 +132,7 @@ def resume_problems(
 def _adapter_problems(checkpoint: Checkpoint, config: Config, section: str) -> Iterator[str]:
     """Yield the LoRA settings that changed.
 
-    With another alpha the matrices would load, but give another model.
+    With another alpha or another quantization, the matrices would load, but give another model.
     """
     earlier = stored_settings(checkpoint.record.config)
     path, rank = f"{section}.lora_adapter_path", f"{section}.lora_rank"
@@ -141,6 +141,8 @@ def _adapter_problems(checkpoint: Checkpoint, config: Config, section: str) -> I
     else:
         details = [f"{section}.{name}" for name in ADAPTER_DETAILS if earlier[rank]]
         changed = [key for key in (rank, *details) if resolved(earlier[key]) != config.value(key)]
+    if earlier[four_bit := f"{section}.load_in_4bit"] != config.value(four_bit):
+        changed.append(four_bit)
     for key in changed:
         yield (
             f"{checkpoint.folder} was trained with {key}={earlier[key]}. Set that value. "

@@ -21,13 +21,14 @@ from config.errors import UserError, suggestion
 from config.schema import ModelConfig
 from rollout.models.classifier import HEAD
 from rollout.models.experts import expert_layers, fused_experts
-from rollout.models.files import ADAPTER_SETTINGS
+from rollout.models.files import ADAPTER_SETTINGS, NF4_MARK
 from rollout.models.meta_model import text_only_name
 from rollout.models.specs import spec_of
 from rollout.models.vision import towers, vision_tower
 from workers.experts.adapter import ADAPTER_NAME, SIDES, ExpertAdapter, MatrixAdapter
 from workers.models.adapter_files import PREFIX, WEIGHTS_FILE, StoredAdapter
 from workers.models.adapter_fit import fitted
+from workers.models.merged_adapters import Updates
 from workers.runtime.rounding import round_without_bias
 
 
@@ -44,6 +45,7 @@ class Adapter:
         from peft.tuners.lora.layer import ParamWrapper
 
         self._network, self._seed = network, seed
+        self._metadata = {"format": "pt"} | ({NF4_MARK: "true"} if config.load_in_4bit else {})
         stored = StoredAdapter(config.lora_adapter_path) if config.lora_adapter_path else None
         self._has_head = hasattr(network, HEAD)
         """Whether the model is a classifier, whose head is trained whole and saved with this."""
@@ -167,6 +169,14 @@ class Adapter:
             weights |= dict(getattr(self._network, HEAD).named_parameters(HEAD))
         return {PREFIX + name: weight.detach() for name, weight in weights.items()}
 
+    def updates(self, weights: dict[str, Tensor]) -> Updates:
+        """Return what the unsharded `weights` add to each linear layer."""
+        updates = {}
+        for name, layer in self._layers.items():
+            down, up = (weights[f"{PREFIX}{name}.{side}.weight"] for side in SIDES)
+            updates[name] = down, up * layer.scaling[ADAPTER_NAME]
+        return updates
+
     def write(self, weights: dict[str, Tensor], target: Path) -> None:
         """Save the unsharded `weights` and the adapter's config in a new folder, as peft does."""
         target.mkdir(parents=True)
@@ -174,7 +184,7 @@ class Adapter:
         for (name, adapter), side in itertools.product(self._on_matrices.items(), SIDES):
             key = f"{PREFIX}{name}.{side}.weight"
             weights[key] = adapter.in_peft_layout(side, weights[key])
-        save_file(weights, target / WEIGHTS_FILE, metadata={"format": "pt"})
+        save_file(weights, target / WEIGHTS_FILE, metadata=self._metadata)
         (target / ADAPTER_SETTINGS).write_text(json.dumps(self._settings, indent=2))
 
     def _set_stored_head(self) -> None:

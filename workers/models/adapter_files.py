@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
 from config.errors import UserError, first_line
 from rollout.models.classifier import HEAD
-from rollout.models.files import ADAPTER_SETTINGS, ADAPTER_WEIGHT_FILES, adapter_folder
+from rollout.models.files import ADAPTER_SETTINGS, ADAPTER_WEIGHT_FILES, NF4_MARK, adapter_folder
 
 WEIGHTS_FILE, PICKLED_WEIGHTS_FILE = ADAPTER_WEIGHT_FILES
 ADAPTER_FOLDER = "lora_adapter"
@@ -74,6 +75,13 @@ class StoredAdapter:
         }
         """The whole `score` layer, which trains beside a reward model's adapter."""
         self._require_plain_lora()
+
+    def was_trained_in_4bit(self) -> bool:
+        """Return whether its file says that its base was in 4 bits. peft's own files do not say."""
+        if not (self.folder / WEIGHTS_FILE).is_file():
+            return False
+        with safe_open(self.folder / WEIGHTS_FILE, "pt") as file:
+            return NF4_MARK in (file.metadata() or {})
 
     def layers(self) -> list[str]:
         """Return the names of the adapted layers, as they are stored."""

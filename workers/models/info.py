@@ -1,5 +1,6 @@
 """What the driver needs to know of a model, to plan its micro-batches and to count their FLOPs."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ from rollout.batch import Batch
 from rollout.models.experts import choices_per_token
 from rollout.models.meta_model import context_window, head_size
 from rollout.models.vision import towers
+from workers.models.nf4 import nf4_layers
 from workers.models.sharded_model import ShardedModel
 from workers.models.token_model import PolicyModel
 
@@ -47,6 +49,7 @@ class ModelInfo:
             for parameter in network.base_model.parameters()
             if parameter.ndim > 1 and parameter not in left_out
         )
+        weights += sum(math.prod(layer.weight_shape) for layer in nf4_layers(network))
         query_size = getattr(text, "num_attention_heads", 1) * head_size(text)
         return ModelInfo(
             model.module.kernel.__name__.removesuffix("_kernel") if model.module.kernel else None,

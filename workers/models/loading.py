@@ -29,6 +29,8 @@ from rollout.models.specs import spec_of
 from rollout.models.vision import towers, vision_tower
 from workers.experts.parallel import shard_experts
 from workers.models.adapter import Adapter
+from workers.models.nf4 import dequantized
+from workers.models.quantizer import Quantizer
 from workers.models.token_model import TokenModel
 from workers.models.weight_files import WeightFiles
 from workers.roles import Role
@@ -67,7 +69,9 @@ def load_sharded(
     if fsdp.offload_policy:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.is_gpu)
     in_towers = set(towers(network).modules())
-    for part in loaded_parts(network, role.folder(), adapter):
+    folder, is_4bit = role.folder(), role.model.load_in_4bit
+    quantizer = Quantizer(network, folder, device.torch_device) if is_4bit else None
+    for part in loaded_parts(network, folder, adapter, quantizer):
         if part is not network and part not in in_towers:
             for experts in fused_experts(part) if fsdp.expert_ranks > 1 else ():
                 shard_experts(experts, device.expert_mesh(shard_ranks, fsdp.expert_ranks), options)
@@ -90,10 +94,17 @@ def load_sharded(
 
 
 def file_weights(
-    meta_model: Any, folder: Path, adapter: Adapter | None, checkpoint_names: bool
+    meta_model: Any,
+    folder: Path,
+    adapter: Adapter | None,
+    checkpoint_names: bool,
+    quantizer: Quantizer | None = None,
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield the tensors of the model in `folder` as `plain_tensors` does, a block at a time."""
-    for part in loaded_parts(meta_model, folder, adapter):
+    dtype = meta_model.dtype
+    for part in loaded_parts(meta_model, folder, adapter, quantizer):
+        if part is meta_model and hasattr(part, "score"):  # An adapter brings its head in fp32.
+            meta_model.score.to(dtype)
         loaded = {
             id(tensor) for tensor in part.state_dict(keep_vars=True).values() if not tensor.is_meta
         }
@@ -106,11 +117,19 @@ def file_weights(
         part.to("meta")
 
 
-def loaded_parts(network: Any, folder: Path, adapter: Adapter | None) -> Iterator[nn.Module]:
+def loaded_parts(
+    network: Any, folder: Path, adapter: Adapter | None, quantizer: Quantizer | None
+) -> Iterator[nn.Module]:
     """Yield each block once it is loaded, for the caller to shard or free, and then the network.
 
     Missing weights raise.
     """
+
+    def finished(part: nn.Module) -> nn.Module:
+        if quantizer:
+            quantizer.quantize(part)
+        return adapter.attach(part) if adapter else part
+
     unloaded = blocks_of(network)
     # transformers' loader knows each family's renamings and how its experts are stacked.
     options = LoadStateDictConfig(
@@ -128,7 +147,7 @@ def loaded_parts(network: Any, folder: Path, adapter: Adapter | None) -> Iterato
             for block in list(unloaded):
                 if not any(parameter.is_meta for parameter in block.parameters()):
                     unloaded.remove(block)
-                    yield adapter.attach(block) if adapter else block
+                    yield finished(block)
     network.tie_weights(missing_keys=missing)
     if missing:
         raise UserError(
@@ -136,17 +155,18 @@ def loaded_parts(network: Any, folder: Path, adapter: Adapter | None) -> Iterato
             f"{min(missing)}. Check that it is a complete language model and that config.json "
             "belongs to it."
         )
-    yield adapter.attach(network) if adapter else network
+    yield finished(network)
 
 
 def plain_tensors(
     network: Any, block: dict[str, torch.Tensor], adapter: Adapter | None, checkpoint_names: bool
 ) -> Iterable[tuple[str, torch.Tensor]]:
-    """Return a block's unsharded tensors with the adapter merged in.
+    """Return a block's unsharded tensors, dequantized and with the adapter merged in.
 
     With `checkpoint_names`, they have the names and layout of Hugging Face's files, not those of
     the live model.
     """
+    block = dequantized(network, block)
     block = adapter.merge(block) if adapter else block
     return (revert_weight_conversion(network, block) if checkpoint_names else block).items()
 

@@ -31,6 +31,7 @@ from workers.models.loading import (
     stored_blocks,
     zero_score_head,
 )
+from workers.models.nf4 import nf4_layers
 from workers.models.probe import (
     check_head,
     check_replay,
@@ -158,7 +159,7 @@ class ShardedModel:
         weights = {
             name: weight
             for name, weight in self.module.network.named_parameters()
-            if weight.requires_grad or not trainable_only
+            if weight.requires_grad or (weight.is_floating_point() and not trainable_only)
         }
         shards = list(map(local_part, weights.values()))
         is_bad = torch.stack(torch._foreach_norm(shards, 2, torch.float32)).isfinite().logical_not()
@@ -300,12 +301,14 @@ class ShardedModel:
     def _gather(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if isinstance(tensor, DTensor):
             shard: Any = tensor.detach().to(self.device.torch_device, non_blocking=True)
-            return shard.to(dtype).full_tensor()
+            return (shard.to(dtype) if shard.is_floating_point() else shard).full_tensor()
         return tensor.to(self.device.torch_device)
 
     def _build_on_meta(self, role: Role) -> tuple[TokenModel, Adapter | None]:
         dtype = torch.float32
-        if isinstance(role.fsdp, FsdpConfig) and role.fsdp.trains_in_bf16:
+        if role.model.load_in_4bit:
+            dtype = self.device.dtype
+        elif isinstance(role.fsdp, FsdpConfig) and role.fsdp.trains_in_bf16:
             dtype = torch.bfloat16
         elif role.frozen or role.model.uses_lora:  # Frozen weights need no master copy.
             dtype = self.device.dtype
@@ -328,7 +331,9 @@ class ShardedModel:
             parameter.numel() for experts in self._experts for parameter in experts.parameters()
         )
         weights -= in_experts - in_experts // self._expert_ranks
-        spare_bytes = UNSHARDED_FRACTION * device.capacity - weights * device.dtype.itemsize
+        packed = sum(layer.packed.numel() for layer in nf4_layers(module))
+        gathered_bytes = (weights - packed) * device.dtype.itemsize + packed
+        spare_bytes = UNSHARDED_FRACTION * device.capacity - gathered_bytes
         self._keeps_weights = keeps_weights(spare_bytes, fsdp)
         if self._keeps_weights:
             self._root.set_reshard_after_forward(False)

@@ -1,4 +1,4 @@
-"""Read the tensors of a model's files one at a time, and dequantize MXFP4 and FP8."""
+"""Read the tensors of a model's files one at a time, and dequantize MXFP4, FP8 and NF4."""
 
 import math
 from contextlib import ExitStack
@@ -12,12 +12,15 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from config.errors import UserError, first_line
-from rollout.models.files import quantization_of, weight_files
+from rollout.models.files import BITSANDBYTES, quantization_of, weight_files
+from workers.models.nf4 import bitsandbytes
 
 MXFP4_VALUES, MXFP4_SCALES = "_blocks", "_scales"
 MXFP4_AXES = 4  # They count experts, outputs, blocks and the bytes of a block.
 FP8_SCALES = ("_scale_inv", "_scale")
 ACTIVATION_SCALES = ("activation_scale", ".input_scale", ".k_scale", ".v_scale")
+NF4_STATE = ".quant_state.bitsandbytes__nf4"
+NF4_PARTS = (NF4_STATE, ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
 
 
 class LoaderRules:
@@ -45,7 +48,10 @@ class WeightFiles(ExitStack):
         for path in weight_files(folder):
             self._stored |= self._open(path)
         self._scales: dict[str, Any] = {}
-        if self._quantization:
+        self._nf4_parts: dict[str, dict[str, Any]] = {}
+        if self._quantization.get("quant_method") == BITSANDBYTES:
+            self._set_nf4_parts_aside()
+        elif self._quantization:
             self._set_scales_aside()
         self.names = self._stored.keys()
 
@@ -54,6 +60,8 @@ class WeightFiles(ExitStack):
 
         A quantized one is read at once.
         """
+        if name in self._nf4_parts:
+            return bitsandbytes().dequantize_4bit(self._stored[name][...], self._nf4_state(name))
         if name not in self._scales:
             return self._stored[name]
         values, scales = self._stored[name][...], self._scales[name][...]
@@ -70,12 +78,14 @@ class WeightFiles(ExitStack):
 
     def shape(self, name: str) -> list[int] | None:
         """Return a tensor's shape, or None if it is packed in MXFP4's blocks."""
+        if name in self._nf4_parts:
+            return list(self._nf4_state(name).shape)
         stored = self._stored[name]
         shape = list(stored.shape if torch.is_tensor(stored) else stored.get_shape())
         return None if self.is_quantized(name) and len(shape) == MXFP4_AXES else shape
 
     def is_quantized(self, name: str) -> bool:
-        return name in self._scales
+        return name in self._scales or name in self._nf4_parts
 
     def _open(self, path: Path) -> dict[str, Any]:
         try:
@@ -100,6 +110,18 @@ class WeightFiles(ExitStack):
             for suffix in FP8_SCALES:
                 if name.endswith(suffix) and name.removesuffix(suffix) in stored:
                     self._scales[name.removesuffix(suffix)] = stored.pop(name)
+
+    def _set_nf4_parts_aside(self) -> None:
+        stored = self._stored
+        for weight in [name.removesuffix(NF4_STATE) for name in stored if name.endswith(NF4_STATE)]:
+            names = [weight + suffix for suffix in NF4_PARTS if weight + suffix in stored]
+            self._nf4_parts[weight] = {name: stored.pop(name) for name in names}
+
+    def _nf4_state(self, name: str) -> Any:
+        parts = {key: part[...] for key, part in self._nf4_parts[name].items()}
+        state = bitsandbytes().QuantState.from_dict(parts, torch.device("cpu"))
+        state.dtype = torch.float32  # From exact values, `load_in_4bit` finds the same codes again.
+        return state
 
     def _per_weight(self, scales: Tensor, shape: torch.Size) -> Tensor:
         """Expand FP8's scales, which are per tensor, per row or per block."""

@@ -249,6 +249,14 @@ def test_the_advice_for_one_gpu_of_24_gb_works(launch_of, model, fix):
     )
 
 
+def test_qlora_is_suggested_where_lora_does_not_fit(launch_of):
+    launch = ["--entry=sft", launch_of("7B")[0], "data.train_files=none"]
+    _, fits, [remark] = plan_of(launch, 1, 15)
+    qlora = [f"{MODEL}.lora_rank=32", f"{MODEL}.load_in_4bit=true"]
+    assert not fits and " ".join(qlora) in remark
+    assert plan_of([*launch, *qlora], 1, 15)[1]
+
+
 @pytest.mark.parametrize(
     ("user_values", "verdict"),
     [
@@ -288,7 +296,7 @@ def test_the_doctors_table_and_that_it_never_blocks(launch_of, capsys, messages)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [0, 4, 8, 14])
+@pytest.mark.parametrize("case", [0, 4, 8, 14, 16])
 def test_the_estimate_is_within_15_percent_of_torchs_tracker(case):
     from benchmarks.memory_estimate import CASES, compare
 
