@@ -147,6 +147,10 @@ class Batch:
     old_log_probs: Array = _per("token")
     entropy: Array = _per("token")
     ref_log_probs: Array = _per("token")
+    teacher_ids: Array = _per("token")
+    """The tokens on which student and teacher are compared at each position, as [tokens, k]."""
+    teacher_log_probs: Array = _per("token")
+    """The teacher's log-probs of those, with minus infinity for one that the two do not share."""
     values: Array = _per("token")
     turn_rewards: Array = _per("token")
     """The rewards for an agent's turns, on their last tokens, or for single tokens. The row's score

@@ -78,6 +78,8 @@ class Role:
     is_copy: bool = False
     """Whether it starts from the actor's files."""
     temperature: float = 1.0
+    top_k: int = 0
+    """How many of its likeliest tokens it gives in the outputs `top_ids` and `top_log_probs`."""
     seed: int = 0
     keeps_starting_adapter: bool = False
     """Whether it keeps a copy of the adapter that it was loaded with, to serve as the reference."""

@@ -81,6 +81,8 @@ class PackedSequence:
     """The choices of experts to replay, as [positions, blocks, choices]."""
     kept_sets: KeptSets | None = None
     """The tokens that each of the `targets` was sampled from, if any was restricted."""
+    listed_ids: Tensor | None = None
+    """Further tokens whose log-probs are wanted at each of the `targets`, as [targets, k]."""
     local_targets: Tensor | None = None
     """Under sequence parallelism, the indices of this rank's `targets` among those of the full
     sequence."""
@@ -89,7 +91,8 @@ class PackedSequence:
 
     def unpack(self, per_target: Tensor) -> Tensor:
         """Turn a value per trained token into one per response token, with zero if untrained."""
-        return per_target.new_zeros(self.response_tokens).index_copy(0, self.trained, per_target)
+        per_token = per_target.new_zeros(self.response_tokens, *per_target.shape[1:])
+        return per_token.index_copy(0, self.trained, per_target)
 
     def at_predictors(self, per_position: Tensor) -> Tensor:
         """Select the rows that predict trained tokens, from a tensor with one for each position."""
@@ -127,4 +130,5 @@ def pack(batch: Batch, device: torch.device) -> PackedSequence:
         image_inputs=image_inputs,
         routed_experts=None if choices is None else to_device(choices, device),
         kept_sets=trained_sets(batch),
+        listed_ids=None if batch.teacher_ids is None else tensor(batch.teacher_ids[batch.mask]),
     )

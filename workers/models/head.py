@@ -76,16 +76,17 @@ def token_log_probs(
     top_k: int = 0,
     compiler: Compiler | None = None,
     sets: KeptSets | None = None,
+    listed: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Return each target's log-prob and the entropy at its position.
 
     `hidden` has a row for each target. With `sets`, both are those of the distribution over each
     target's kept set. With `top_k`, also return the log-probs and the ids of that many of the
-    likeliest tokens, over the whole vocabulary.
+    likeliest tokens, over the whole vocabulary. `listed` has ids that take the place of those.
     """
     kept = SIZES[hidden.device.type].kept if torch.is_grad_enabled() else 0
     return _ChunkedHead.apply(
-        hidden, head.weight, head.bias, targets, transform, top_k, kept, compiler, sets
+        hidden, head.weight, head.bias, targets, transform, top_k, kept, compiler, sets, listed
     )
 
 
@@ -118,6 +119,7 @@ class _ChunkedHead(torch.autograd.Function):
         kept_logits: int,
         compiler: Compiler | None,
         sets: KeptSets | None,
+        listed: Tensor | None,
     ) -> tuple[Tensor, ...]:
         ctx.chunks = _slices(len(hidden), SIZES[hidden.device.type].chunk // len(weight))
         ctx.kept, ctx.transform, ctx.compiler, ctx.sets = {}, transform, compiler, sets
@@ -125,7 +127,7 @@ class _ChunkedHead(torch.autograd.Function):
         for chunk in ctx.chunks:
             allowed = allowed_in(sets, chunk, len(weight), hidden.device)
             raw = nn.functional.linear(hidden[chunk], weight, bias)
-            inputs = transform, top_k, allowed, targets[chunk]
+            inputs = transform, top_k, allowed, *_rows_of([targets, listed], chunk)
             parts.append(_run(compiler, _statistics, _statistics_in_pieces, raw, *inputs))
             if chunk.stop * len(weight) <= kept_logits:
                 ctx.kept[chunk.start] = raw
@@ -159,23 +161,33 @@ class _ChunkedHead(torch.autograd.Function):
                 grad_weight = _accumulate(grad_weight, raw.T @ hidden[chunk])
             if ctx.needs_input_grad[2]:
                 grad_bias = _accumulate(grad_bias, raw.sum(0, dtype=torch.float32))
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None, None
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None, None, None
 
 
 def _statistics(
-    raw: Tensor, transform: LogitTransform, top_k: int, allowed: Tensor | None, targets: Tensor
+    raw: Tensor,
+    transform: LogitTransform,
+    top_k: int,
+    allowed: Tensor | None,
+    targets: Tensor,
+    listed: Tensor | None,
 ) -> tuple[Tensor, ...]:
     """Compute the outputs of `token_log_probs` for some rows of logits."""
+
+    def top_of(whole: Tensor) -> tuple[Tensor, ...]:
+        return tuple(whole.topk(top_k)) if listed is None else (whole.gather(-1, listed), listed)
+
+    wants_top = top_k or listed is not None
     log_probs = transform.apply(raw)[0]
-    top = log_probs.log_softmax(-1).topk(top_k) if top_k and allowed is not None else None
+    top = top_of(log_probs.log_softmax(-1)) if wants_top and allowed is not None else None
     # One name serves for each stage, so that the stage before it is freed.
     log_probs = restricted(log_probs, allowed)
     log_probs = log_probs.log_softmax(-1)
     target_log_probs = log_probs.gather(-1, targets[:, None])[:, 0]
     entropy = -log_probs.exp().mul_(log_probs).sum(-1)
-    if not top_k:
+    if not wants_top:
         return target_log_probs, entropy
-    return target_log_probs, entropy, *(log_probs.topk(top_k) if top is None else top)
+    return target_log_probs, entropy, *(top_of(log_probs) if top is None else top)
 
 
 def _gradient(

@@ -315,7 +315,7 @@ class ShardedModel:
         network = role.meta_model(dtype)
         adapter = Adapter(network, role.model, role.seed) if role.model.uses_lora else None
         if role.kind == "policy":
-            return PolicyModel(network, role.temperature), adapter
+            return PolicyModel(network, role.temperature, role.top_k), adapter
         if role.kind == "reward":
             if role.learns_to_score:
                 zero_score_head(network)

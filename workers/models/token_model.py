@@ -1,5 +1,7 @@
 """Models that map a packed micro-batch to named outputs, with one number per response token."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,7 +19,7 @@ from workers.runtime.compilation import Compiler
 
 Outputs = dict[str, Tensor]
 """A model's outputs by name. Each has one fp32 value per response token, in the order of the
-rows."""
+rows, or one for each of several tokens at that position."""
 
 
 class TokenModel(nn.Module):
@@ -69,13 +71,18 @@ class TokenModel(nn.Module):
 
 
 class PolicyModel(TokenModel):
-    """A language model that gives `log_probs`, `entropy` and, with a teacher's, `divergence`."""
+    """A language model that gives `log_probs`, `entropy` and, with a teacher's, `divergence`.
+
+    With `top_k` it also gives `top_log_probs` and `top_ids`. For a micro-batch that lists further
+    tokens it gives `listed_log_probs`, which are over the whole vocabulary at a temperature of 1.
+    """
 
     FORWARD_METHODS = ("hidden_states", "stock_log_probs")
 
-    def __init__(self, network: Any, temperature: float) -> None:
+    def __init__(self, network: Any, temperature: float, top_k: int = 0) -> None:
         super().__init__(network)
         self.transform = LogitTransform.of(network.config, temperature)
+        self.top_k = top_k
 
     def forward(self, packed: PackedSequence, teacher: TeacherOutputs | None = None) -> Outputs:
         hidden, head = self._run_backbone(packed), self.network.get_output_embeddings()
@@ -84,15 +91,18 @@ class PolicyModel(TokenModel):
                 hidden, head, packed, self.transform, self.compiler
             )
             return _by_row(packed, log_probs=log_probs, entropy=entropy, divergence=divergence)
-        log_probs, entropy = token_log_probs(
-            hidden,
-            head,
-            packed.targets,
-            self.transform,
-            compiler=self.compiler,
-            sets=packed.kept_sets,
-        )
-        return _by_row(packed, log_probs=log_probs, entropy=entropy)
+        run_head = partial(token_log_probs, hidden, head, packed.targets, compiler=self.compiler)
+        as_sampled = partial(run_head, self.transform, sets=packed.kept_sets)
+        if (listed := packed.listed_ids) is None:
+            log_probs, entropy, *top = as_sampled(top_k=self.top_k)
+            further = dict(zip(("top_log_probs", "top_ids"), top, strict=False))
+            return _by_row(packed, log_probs=log_probs, entropy=entropy, **further)
+        if self.transform.temperature == 1:
+            log_probs, entropy, at_listed, _ = as_sampled(listed=listed)
+        else:
+            log_probs, entropy = as_sampled()
+            _, _, at_listed, _ = run_head(replace(self.transform, temperature=1.0), listed=listed)
+        return _by_row(packed, log_probs=log_probs, entropy=entropy, listed_log_probs=at_listed)
 
     def stock_log_probs(self, packed: PackedSequence) -> Tensor:
         """Return the log-probs of the model's own head, for the start-up probe to compare with."""
