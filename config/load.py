@@ -27,7 +27,7 @@ from config.compat.sft_names import from_sft_name
 from config.compat.verl_keys import listed_keys, refusals, why_it_cannot_matter
 from config.errors import UserError, first_line, raise_problems
 from config.key_patterns import is_under, matches
-from config.schema import ACTOR, MODE, MODEL, ROLLOUT, SETTINGS, Config
+from config.schema import ACTOR, MODE, MODEL, ROLLOUT, SETTINGS, TEACHER_LOSS, Config
 from config.show import without_secrets
 
 VARIABLE = re.compile(r"oc\.env\s*:[\s'\"\\]*(?:(\w+)|\$\{([\w.]+)\})")
@@ -156,10 +156,12 @@ def _variables_read(written: dict[str, Any], tree: DictConfig) -> list[str]:
 
 
 def _rl_defaults(written: dict[str, Any]) -> dict[str, Any]:
-    """Return the defaults that change with SDPO, or with the keys of verl's older trainers."""
+    """Return the defaults that change with distillation, or with verl's older trainers."""
     defaults = {}
-    # SDPO uses no advantages, so it needs no critic.
-    if written.get(f"{ACTOR}.policy_loss.loss_mode") == "sdpo":
+    # Distillation alone uses no advantages, so it needs no critic.
+    switches = "distillation.enabled", f"{TEACHER_LOSS}.use_task_rewards"
+    has_only_teachers = [str(written.get(key)).lower() for key in switches] == ["true", "false"]
+    if has_only_teachers or written.get(f"{ACTOR}.policy_loss.loss_mode") == "sdpo":
         defaults["algorithm.adv_estimator"] = "grpo"
     if is_fully_async(written) or "rollout.nnodes" in written:
         defaults[MODE] = "separate_async"
@@ -218,13 +220,15 @@ def _interpolation_tree(
     flat |= {key: written[spelling] for key, spelling in given.items()}
     tree: dict[str, Any] = {}
     for key, value in flat.items():
+        # An accepted key inside a mapping, such as an argument that vLLM has dropped, must not be
+        # passed on.
+        if key in accepted and _is_setting(key):
+            continue
         *sections, name = key.split(".")
         node: Any = tree
         for section in sections:
             node = node.setdefault(section, {}) if isinstance(node, dict) else None
-        # An accepted key inside a mapping, such as an argument that vLLM has dropped, must not be
-        # passed on.
-        if not isinstance(node, dict) or (key in accepted and _is_setting(key)):
+        if not isinstance(node, dict):
             continue
         if key in SETTINGS or not isinstance(node.get(name), dict):
             node[name] = dict(value) if isinstance(value, dict) else value

@@ -8,6 +8,7 @@ from typing import Any
 
 from config.schema import SETTINGS, Config
 from config.schema.fields import Setting
+from config.schema.root import entry_setting
 from config.secrets import (
     HIDDEN,
     is_hub_name,
@@ -67,7 +68,7 @@ def _name_within_mapping(key: str) -> str:
         for name, declared in SETTINGS.items()
         if declared.is_mapping and key.startswith(f"{name}.")
     )
-    return "" if key in SETTINGS else key.removeprefix(next(owners, key))
+    return "" if key in SETTINGS or entry_setting(key) else key.removeprefix(next(owners, key))
 
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -17,7 +17,7 @@ from config.errors import UserError, printable, raise_problems
 from config.findings import Finding
 from config.load import load_jobs
 from config.output_filter import filtered_output
-from config.schema import ACTOR_ROLE, MODEL, Config
+from config.schema import ACTOR_ROLE, MODEL, REWARD_MODEL, Config
 from trainer.algorithms.registry import roles_of
 from trainer.checks.settings import setting_notes, setting_problems
 from trainer.cli import run
@@ -117,7 +117,7 @@ def _job_findings(jobs: list[Config]) -> Iterator[Finding]:
 
 def fetch(config: Config) -> Iterator[str]:
     """Download the models and adapters, and yield where each is."""
-    from rollout.models.files import adapter_folder
+    from rollout.models.files import adapter_folder, model_folder
 
     if not config.model.path:
         raise UserError(f"{MODEL}.path is not set. Name the model to fetch.")
@@ -125,6 +125,9 @@ def fetch(config: Config) -> Iterator[str]:
     roles = roles_of(config.with_values({"algorithm.adv_estimator": "gae"}))
     for path, role in {role.model.path: role for role in reversed(roles.values())}.items():
         yield f"{path} is in {role.folder()}"
+    if (served := config.reward.reward_model).is_served:
+        folder = model_folder(served.model_path, f"{REWARD_MODEL}.model_path", weights=False)
+        yield f"The tokenizer of {served.model_path} is in {folder}"
     adapters = dict.fromkeys(role.model.lora_adapter_path for role in roles.values())
     yield from (f"{adapter} is in {adapter_folder(adapter)}" for adapter in adapters if adapter)
 

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from config.checks import distillation
+from config.checks import distillation, teachers
+from config.checks.servers import server_problems
 from config.errors import UserError
 from config.schema import (
     ACTOR,
@@ -41,9 +42,12 @@ def conflicts(config: Config) -> Iterator[str]:
     if config.reward.reward_model.enable and not config.reward.reward_model.model_path:
         yield (
             f"{REWARD_MODEL}.model_path is not set. Name a sequence classifier on the hub, or its "
-            "folder."
+            "folder. With a url, only its tokenizer and its config are read."
         )
+    if config.reward.reward_model.enable:
+        yield from server_problems(REWARD_MODEL, config.reward.reward_model)
     yield from distillation.conflicts(config)
+    yield from teachers.conflicts(config)
     yield from _agent_conflicts(config)
     yield from _weight_conflicts(config)
     yield from _expert_conflicts(config)

@@ -25,7 +25,7 @@ SELF_DISTILLATION_ONLY = (
 
 def conflicts(config: Config) -> Iterator[str]:
     """Yield a problem for each combination that cannot work."""
-    if not (settings := config.distillation):
+    if not (settings := config.sdpo):
         return
     if name := config.algorithm.name:
         yield f"algorithm.name={name} and loss_mode=sdpo each choose an algorithm. Set one of them."
@@ -55,7 +55,7 @@ def conflicts(config: Config) -> Iterator[str]:
 def effect_rules(config: Config) -> Iterator[tuple[str, bool, str]]:
     """Yield each key pattern, whether it has an effect, and the change that would give it one."""
     settings = config.actor.self_distillation
-    yield f"{DISTILLATION}.*", bool(config.distillation), f"{ACTOR}.policy_loss.loss_mode=sdpo"
+    yield f"{DISTILLATION}.*", bool(config.sdpo), f"{ACTOR}.policy_loss.loss_mode=sdpo"
     yield (
         f"{DISTILLATION}.distillation_*",
         settings.full_logit_distillation,

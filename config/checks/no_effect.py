@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from config.checks import distillation
+from config.checks import distillation, teachers
 from config.compat.older_names import GLOBAL_MICRO_BATCH_KEYS
 from config.key_patterns import matches
 from config.schema import (
@@ -48,6 +48,7 @@ def without_effect(
         *_mode_rules(config),
         *_model_rules(config, needs_reference),
         *distillation.effect_rules(config),
+        *teachers.effect_rules(config),
         *_loss_rules(config, needs_reference),
         *_update_rules(config),
         *_data_rules(config),
@@ -106,7 +107,7 @@ def _mode_rules(config: Config) -> list[Rule]:
 def _model_rules(config: Config, needs_reference: bool) -> list[Rule]:
     rollout = config.rollout
     reads_sft_keys = config.supervised or bool(config.data.custom_cls.path)
-    ref_is_actor = needs_reference and config.model.uses_lora
+    ref_is_actor = needs_reference and config.model.uses_lora and not _loads_teacher(config)
     return [
         *(
             (f"data.{name}", reads_sft_keys, "`python -m trainer.main_sft`")
@@ -116,6 +117,12 @@ def _model_rules(config: Config, needs_reference: bool) -> list[Rule]:
         *_lora_rules(config, "critic.model"),
         (f"{REF}.fsdp_config.*", not ref_is_actor, "full fine-tuning"),
         (f"{REWARD_MODEL}.*", f"{REWARD_MODEL}.enable=true"),
+        (f"{REWARD_MODEL}.requests.*", f"{REWARD_MODEL}.url"),
+        (
+            f"{REWARD_MODEL}.{{fsdp_config.*,forward_*,use_dynamic_bsz}}",
+            not config.reward.reward_model.url,
+            f"removing {REWARD_MODEL}.url",
+        ),
         (f"{ROLLOUT}.multi_turn.*", rollout.has_agents, f"{ROLLOUT}.multi_turn.enable=true"),
         (f"{ROLLOUT}.partial.*", f"{ROLLOUT}.partial.enable=true"),
         (f"{AGENT}.name", f"{AGENT}.path"),
@@ -123,6 +130,11 @@ def _model_rules(config: Config, needs_reference: bool) -> list[Rule]:
         (f"{AGENT}.{{images,keep_thinking}}", rollout.has_agents, "an agent or tools"),
         ("reward.code_execution.*", "reward.code_execution.enable=true"),
     ]
+
+
+def _loads_teacher(config: Config) -> bool:
+    """Return whether the workers hold a teacher, which takes the reference model's settings."""
+    return bool(config.sdpo) or any(not one.url for one in config.distillation.teachers.values())
 
 
 def _lora_rules(config: Config, section: str) -> Iterator[Rule]:
@@ -149,7 +161,7 @@ def _loss_rules(config: Config, needs_reference: bool) -> list[Rule]:
         (f"{ACTOR}.{{kl_loss_coef,kl_loss_type}}", f"{ACTOR}.use_kl_loss=true"),
         (
             f"{REF}.*",
-            needs_reference or bool(config.distillation),
+            needs_reference or _loads_teacher(config),
             f"{ACTOR}.use_kl_loss=true or algorithm.use_kl_in_reward=true",
         ),
         (f"{ACTOR}.clip_ratio", not both_bounds, "removing clip_ratio_low or clip_ratio_high"),

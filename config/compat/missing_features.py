@@ -41,13 +41,6 @@ class Feature:
 
 MISSING_FEATURES = [
     Feature(
-        "distillation from teachers on dedicated GPUs",
-        ["distillation.enabled"],
-        options=(
-            "distillation.{n_gpus_per_node,nnodes,teacher_key,distillation_loss.*,teacher_models.*}",
-        ),
-    ),
-    Feature(
         "a sandbox service",
         ["reward.sandbox_fusion.url"],
         "Call the service from a custom_reward_function.",
@@ -93,7 +86,7 @@ MISSING_FEATURES = [
     Feature(
         "a reward model on dedicated GPUs",
         [f"{REWARD_MODEL}.enable_resource_pool"],
-        "Remove the key: the reward model shares the actor's GPUs.",
+        f"Remove the key to share the actor's GPUs, or serve the model and set {REWARD_MODEL}.url.",
         options=(f"{REWARD_MODEL}.{{n_gpus_per_node,nnodes}}",),
     ),
     Feature(

@@ -52,7 +52,7 @@ OLD_TRAINERS_DEFAULTS: dict[str, Any] = {
     f"{ACTOR}.use_dynamic_bsz": False,
 }
 RL_ONLY = [
-    "{algorithm,critic,reward,actor_rollout_ref.ref,actor_rollout_ref.rollout}.*",
+    "{algorithm,critic,distillation,reward,actor_rollout_ref.ref,actor_rollout_ref.rollout}.*",
     "data.{gen_batch_size,max_prompt_length,max_response_length,answer_key,reward_fn_key,sampler.*}",
     "data.{reward_style_key,agent_name_key,csv.parse_answers}",
     f"{ACTOR}.{{ppo_mini_batch_size,ppo_epochs,shuffle,clip_ratio*,tau_*,mask_*,entropy_coeff,*kl_loss*}}",

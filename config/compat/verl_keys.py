@@ -6,7 +6,7 @@ from typing import Any
 
 from config.compat.missing_features import FSDP, MISSING_FEATURES, MODELS, PROFILED, ROLES
 from config.key_patterns import expand, matches
-from config.schema import ACTOR, MODEL, REF, REWARD_MODEL, ROLLOUT
+from config.schema import ACTOR, MODEL, REF, REWARD_MODEL, ROLLOUT, TEACHER_LOSS, TEACHERS
 
 # Each reason is listed with the patterns of the keys that it applies to.
 CANNOT_MATTER = {
@@ -20,6 +20,7 @@ CANNOT_MATTER = {
         f"{MODELS}.{{use_fused_kernels,fused_kernel_options.impl_backend,use_liger}}",
         f"{{{ROLES},{FSDP}}}.{{entropy_from_logits_with_chunking,entropy_from_logits_chunk_size,entropy_checkpointing}}",
         f"{ACTOR}.{{use_fused_kernels,calculate_entropy}}",
+        f"{TEACHER_LOSS}.{{use_chunked_topk,chunked_topk_chunk_size}}",
     ],
     "the load is always balanced across ranks, which does not change the gradient": [
         "trainer.balance_batch"
@@ -85,6 +86,10 @@ CANNOT_MATTER = {
     ],
     "the reward model is an FSDP classifier that reads the decoded response, so it needs no "
     "engine": [f"{REWARD_MODEL}.{{rollout.*,profiler.*,model.input_tokenizer}}"],
+    "a teacher is sharded over the actor's devices, unless its url names a server that you run": [
+        "distillation.{n_gpus_per_node,nnodes}",
+        f"{TEACHERS}.*.{{num_replicas,inference.*}}",
+    ],
     "the patch size comes from the model's image processor": ["data.image_patch_size"],
     "earlier turns are never retokenized": [
         f"{ROLLOUT}.multi_turn.{{tokenization_sanity_check_mode,use_inference_chat_template}}"

@@ -22,15 +22,25 @@ from config.schema.keys import (
     REF,
     REWARD_MODEL,
     ROLLOUT,
+    TEACHER_LOSS,
+    TEACHERS,
     ULYSSES,
 )
 from config.schema.model import FrozenFsdpConfig, FsdpConfig, ModelConfig, PolicyModelConfig
 from config.schema.modes import Mode
 from config.schema.multi_turn import MultiTurnConfig
 from config.schema.preference import PreferenceConfig
-from config.schema.reward import CodeConfig, RewardConfig, RewardFunctionConfig, RewardKwargsConfig
+from config.schema.reward import (
+    CodeConfig,
+    RewardConfig,
+    RewardFunctionConfig,
+    RewardKwargsConfig,
+    RewardModelConfig,
+)
 from config.schema.rollout import RolloutConfig, SamplingConfig
 from config.schema.root import SETTINGS, Config
+from config.schema.server import RequestConfig, ServedConfig
+from config.schema.teachers import TeacherConfig, TeacherLossConfig, TeachersConfig
 from config.schema.trainer import TrainerConfig
 from config.schema.training import (
     ActorConfig,

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from config.errors import UserError
+from config.errors import UserError, suggestion
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,12 @@ class Setting:
         return typing.get_origin(self.kind) is dict
 
     @property
+    def entry_settings(self) -> dict[str, "Setting"]:
+        """The settings of each entry, if the value maps names of the user's choice to sections."""
+        entry = typing.get_args(self.kind)[1] if self.is_mapping else None
+        return dict(settings_of(entry)) if dataclasses.is_dataclass(entry) else {}
+
+    @property
     def description(self) -> str:
         """The field's docstring on one line, for --help, error messages and the reference page."""
         owner = next(
@@ -54,11 +60,29 @@ class Setting:
         from config.schema.validation import convert
 
         try:
+            if self.entry_settings:
+                entries = convert(value, dict[str, Any], None).items()
+                return {name: self._entry(entry, f"{key}.{name}") for name, entry in entries}
             return convert(value, self.kind, self.at_least, self.above, self.at_most)
         except ValueError as expected:
             raise UserError(
                 f"{key} must be {expected}, not {value!r}. ({self.description})"
             ) from None
+
+    def _entry(self, entry: Any, key: str) -> Any:
+        """Return one entry of a mapping of sections as that section."""
+        kind, settings = typing.get_args(self.kind)[1], self.entry_settings
+        values = vars(entry) if isinstance(entry, kind) else entry or {}
+        listed = ", ".join(settings)
+        if not isinstance(values, dict):
+            raise UserError(f"{key} is a section. Set keys inside it: {listed}.")
+        for name in values.keys() - settings.keys():
+            raise UserError(
+                f"Unknown key {key}.{name}.{suggestion(name, settings)} It takes {listed}."
+            )
+        return kind(
+            **{name: settings[name].validate(one, f"{key}.{name}") for name, one in values.items()}
+        )
 
 
 def setting(default: Any, **rules: Any) -> Any:

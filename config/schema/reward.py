@@ -6,6 +6,7 @@ from typing import Any, Literal
 from config.schema.fields import section, setting
 from config.schema.keys import ACTOR
 from config.schema.model import COMPILED_AS_THE_ACTOR, FrozenFsdpConfig, PolicyModelConfig
+from config.schema.server import RequestConfig, ServedConfig
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class RewardKwargsConfig:
 
 
 @dataclass(frozen=True)
-class RewardModelConfig:
+class RewardModelConfig(ServedConfig):
     """A sequence classifier that scores responses."""
 
     enable: bool = setting(False)
@@ -81,6 +82,12 @@ class RewardModelConfig:
     use_dynamic_bsz: bool = setting(False, follows=f"{ACTOR}.use_dynamic_bsz")
     """Size the reward model's micro-batches by tokens alone, ignoring the limit on sequences."""
     fsdp_config: FrozenFsdpConfig = section(FrozenFsdpConfig, **COMPILED_AS_THE_ACTOR)
+    requests: RequestConfig = section(RequestConfig)
+
+    @property
+    def is_served(self) -> bool:
+        """Whether a server runs the reward model, so that the workers do not load it."""
+        return self.enable and bool(self.url)
 
     @property
     def model(self) -> PolicyModelConfig:

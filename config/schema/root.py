@@ -1,7 +1,7 @@
 """`Config`, the root of all sections, with the values that derive from several of them."""
 
-from dataclasses import dataclass, field
-from operator import attrgetter
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 from config.errors import UserError, raise_problems, suggestion
@@ -15,6 +15,7 @@ from config.schema.modes import Mode
 from config.schema.preference import PreferenceConfig
 from config.schema.reward import RewardConfig
 from config.schema.rollout import RolloutConfig
+from config.schema.teachers import TeachersConfig
 from config.schema.trainer import ProfilerConfig, RayConfig, TrainerConfig
 from config.schema.training import ActorConfig, CriticConfig, RefConfig
 
@@ -59,6 +60,7 @@ class Config:
     algorithm: AlgorithmConfig = section(AlgorithmConfig)
     reward: RewardConfig = section(RewardConfig)
     preference: PreferenceConfig = section(PreferenceConfig)
+    distillation: TeachersConfig = section(TeachersConfig)
     trainer: TrainerConfig = section(TrainerConfig)
     global_profiler: ProfilerConfig = section(ProfilerConfig)
     ray_kwargs: RayConfig = section(RayConfig)
@@ -92,6 +94,12 @@ class Config:
                     merged[key] = SETTINGS[key].validate(value, merged["given"].get(key, key))
                 except UserError as error:
                     problems += error.problems
+            elif entry := entry_setting(key):
+                mapping, name, setting_name = entry
+                changed = replace(merged[mapping][name], **{setting_name: value})
+                merged[mapping] = SETTINGS[mapping].validate(
+                    merged[mapping] | {name: changed}, mapping
+                )
             elif key not in _METADATA:
                 problems.append(f"Unknown key {key}.{suggestion(key, SETTINGS)}")
         raise_problems(problems)
@@ -100,7 +108,7 @@ class Config:
 
     def value(self, key: str) -> Any:
         """Return the setting or section with this dotted key."""
-        return attrgetter(key)(self)
+        return reduce(_part_of, key.split("."), self)
 
     def with_values(self, values: dict[str, Any]) -> "Config":
         """Return a validated copy with these values, by dotted key.
@@ -134,7 +142,9 @@ class Config:
         """The registered name of the run's algorithm. The command or the loss may choose it."""
         if self.supervised:
             return "kto" if self.preference.reads_labels else self.algorithm.name or "sft"
-        return self.algorithm.name or ("distillation" if self.distillation else "policy_gradient")
+        if self.distillation.enabled:
+            return "teacher_distillation"
+        return self.algorithm.name or ("distillation" if self.sdpo else "policy_gradient")
 
     @property
     def reads_pairs(self) -> bool:
@@ -148,21 +158,22 @@ class Config:
     @property
     def trains_on_images(self) -> bool:
         """Whether the algorithm takes rows with images. A teacher's prompts cannot hold any."""
-        return not self.distillation
+        return not (self.sdpo or self.distillation.enabled)
 
     @property
     def reads_advantages(self) -> bool:
         """Whether the estimator's work is used. A plugin's algorithm may use it."""
-        return not (self.supervised or self.distillation)
+        return not (self.supervised or self.sdpo or self.distillation.replaces_rewards)
 
     @property
     def has_own_judge(self) -> bool:
         """Whether a reward function, an agent or a teacher judges a row without a ground truth."""
-        has_teacher = bool(self.distillation and self.distillation.teacher_path)
+        has_teacher = bool(self.sdpo and self.sdpo.teacher_path)
+        has_teacher |= self.distillation.replaces_rewards
         return self.reward.is_custom or self.rollout.agent.is_custom or has_teacher
 
     @property
-    def distillation(self) -> DistillationConfig | None:
+    def sdpo(self) -> DistillationConfig | None:
         """SDPO's settings, or None if the policy loss is not SDPO."""
         return self.actor.self_distillation if self.actor.policy_loss.loss_mode == "sdpo" else None
 
@@ -197,3 +208,15 @@ class Config:
 
 SETTINGS = dict(settings_of(Config))
 """The declaration of every setting, by dotted key."""
+
+
+def entry_setting(key: str) -> tuple[str, str, str] | None:
+    """Split the key of a setting within a mapping of sections: the mapping, entry and setting."""
+    rest, _, setting_name = key.rpartition(".")
+    mapping, _, name = rest.rpartition(".")
+    is_declared = mapping in SETTINGS and setting_name in SETTINGS[mapping].entry_settings
+    return (mapping, name, setting_name) if is_declared else None
+
+
+def _part_of(parent: Any, name: str) -> Any:
+    return parent[name] if isinstance(parent, dict) else getattr(parent, name)

@@ -93,9 +93,8 @@ def test_a_refusal_names_its_cause(override, part):
 
 
 def test_a_missing_feature_that_stays_off_is_accepted():
-    config = config_with(
-        f"{ROLLOUT}.data_parallel_size=1", "distillation.enabled=false", "distillation.nnodes=2"
-    )
+    pool = ["reward.reward_model.enable_resource_pool=false", "reward.reward_model.nnodes=2"]
+    config = config_with(f"{ROLLOUT}.data_parallel_size=1", *pool)
     assert len(config.accepted) == 3
 
 

@@ -191,7 +191,7 @@ def test_sdpo_with_a_teacher_that_follows(load, tiny_model):
     workers = load(tiny_model("qwen3_moe"), *post_training.SDPO, f"{SIZE}=2")
     batch = post_training.taught_batch()
     workers.update_actor(batch, lr=0.01)
-    stock, settings = stock_model(tiny_model("qwen3_moe")), workers.config.distillation
+    stock, settings = stock_model(tiny_model("qwen3_moe")), workers.config.sdpo
     teacher = post_training.on_teacher_prompts(stock, batch)
     expected = post_training.expected_sdpo_gradient(
         stock, teacher, batch, settings.distillation_topk, 0.5

@@ -5,12 +5,14 @@ and `learn` from it. A replay calls only `learn`, on batches that were saved aft
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from config.findings import Finding
 from config.schema import ACTOR_ROLE, Config
 from rollout.batch import Batch
+from rollout.tokenizer import Tokenizer
 from trainer.algorithms.roles import actor_role, reward_model_role
 from trainer.cluster.generator import Generator
 from trainer.cluster.model import Model
@@ -92,9 +94,17 @@ class Algorithm(ABC):
         roles = cls.roles(config)
         if config.trainer.val_only:
             roles = {ACTOR_ROLE: roles[ACTOR_ROLE]}
-        if config.reward.reward_model.enable and config.needs_engine:
+        reward_model = config.reward.reward_model
+        if reward_model.enable and not reward_model.url and config.needs_engine:
             roles["reward"] = reward_model_role(config)
         return {name: replace(role, has_images=config.has_images) for name, role in roles.items()}
+
+    @classmethod
+    def findings(
+        cls, config: Config, tokenizer: Tokenizer, rows: PromptSet | None, longest_wait_s: float
+    ) -> Iterator[Finding]:
+        """Check what it needs beyond its roles, before a run trains. A replay has no `rows`."""
+        yield from ()
 
     @classmethod
     def missing_columns(cls, config: Config, saved: Batch) -> Iterable[str]:

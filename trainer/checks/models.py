@@ -65,7 +65,7 @@ def model_problems(config: Config, roles: Roles, tokenizer: Tokenizer) -> Iterat
         elif role.learns_to_score:
             yield from _score_head_problems(name, role)
         elif role.kind == "reward":
-            yield from _reward_model_problems(role)
+            yield from reward_model_problems(role)
 
 
 def _sequence_parallel_problems(name: str, role: Role) -> Iterator[str]:
@@ -126,7 +126,7 @@ def _score_head_problems(name: str, role: Role) -> Iterator[str]:
         )
 
 
-def _reward_model_problems(role: Role) -> Iterator[str]:
+def reward_model_problems(role: Role) -> Iterator[str]:
     architecture, start = role.architecture(), f"{role.keys.path}: {role.model.path}"
     classes = architecture.architectures or ()
     if any(name.endswith(("CausalLM", "LMHeadModel", "Generation")) for name in classes):

@@ -3,6 +3,7 @@
 They judge inputs that have been loaded already, and build nothing for the run.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -12,14 +13,14 @@ from reward.client import RewardClient
 from rollout.models.files import is_available_offline
 from rollout.models.hub import require_hub
 from rollout.tokenizer import Tokenizer
-from trainer.algorithms.registry import roles_of
+from trainer.algorithms.registry import algorithm_class, roles_of
 from trainer.checks.agents import agent_findings
 from trainer.checks.inputs import Inputs, load_inputs
 from trainer.checks.installation import package_findings
 from trainer.checks.models import adapter_findings, measure, model_problems, override_findings
 from trainer.checks.output import ParameterCounts, folder_finding
 from trainer.checks.quantization import quantization_findings
-from trainer.checks.rewards import reward_findings
+from trainer.checks.rewards import reward_findings, reward_server_findings
 from trainer.cluster.engine_choice import engine_name, engine_problems, vllm_problems
 from trainer.cluster.launcher import joins_a_cluster
 from trainer.cluster.precision import precision_problems
@@ -32,6 +33,8 @@ from workers.roles import Role, Roles, distinct_roles
 from workers.runtime.node import has_vllm_for
 
 ROUND_TRIP_TEXT = "What is two plus 2.5?\n    It is 4.5, Ann."
+# A launch waits for a server that is starting, and the doctor should answer soon.
+DOCTORS_WAIT_S = 5.0
 
 
 def checked_inputs(config: Config, reward_client: RewardClient) -> tuple[PromptSet, PromptSet]:
@@ -68,6 +71,12 @@ def preflight(
             "reward",
             reward_findings(config.reward, reward_client, splits, config.rollout.agent.is_custom),
         )
+    wait_s = math.inf if is_launch else DOCTORS_WAIT_S
+    if config.reward.reward_model.is_served and config.needs_engine:
+        yield from run_check("reward", reward_server_findings(config, wait_s))
+    if tokenizer and splits and not config.trainer.val_only:
+        own = algorithm_class(config).findings(config, tokenizer, splits[0], wait_s)
+        yield from run_check("algorithm", own)
     yield folder_finding(config, roles, {} if config.trainer.val_only else sizes)
 
 

@@ -6,13 +6,16 @@ from typing import Any
 
 from config.errors import raise_problems
 from config.failures import Failure
-from config.findings import Finding
-from config.schema import RewardConfig
+from config.findings import Finding, findings_for
+from config.schema import Config, RewardConfig
 from reward.client import RewardClient
 from reward.sandbox import protection_finding
+from trainer.algorithms.roles import reward_model_role
 from trainer.checks.inputs import scorer_problems
+from trainer.checks.models import reward_model_problems
 from trainer.data.prompts import PromptSet
 from trainer.episodes.reward_arguments import made_up_sample
+from trainer.served.classifier import ServedClassifier
 
 PARTS_OF_TRUTH_TRIED, REPEATS = 4, 4
 
@@ -54,6 +57,19 @@ def reward_findings(
             "with the prompt, as in Logic-RL and Search-R1. Set "
             "reward.custom_reward_function.prepend_prompt=true.",
         )
+
+
+def reward_server_findings(config: Config, longest_wait_s: float) -> Iterator[Finding]:
+    """Check a reward model that has a URL: its files here, and then its server."""
+    settings, role = config.reward.reward_model, reward_model_role(config)
+    raise_problems(reward_model_problems(role))
+    wait_s = min(settings.requests.startup_timeout_s, longest_wait_s)
+    model = ServedClassifier(settings, role.tokenizer(), settings.requests.for_checks, wait_s)
+    has_activation = role.architecture().problem_type != "regression"
+    problems = model.problems(settings.max_length, has_activation)
+    yield from findings_for(
+        "reward", problems, f"The reward model at {settings.url} suits the launch."
+    )
 
 
 def _function_beside_model_finding(splits: tuple[PromptSet, PromptSet]) -> Finding:

@@ -67,9 +67,10 @@ def _estimator_problems(config: Config) -> Iterator[str]:
             "such as grpo."
         )
     if (traits.needs_critic or traits.needs_greedy_baseline) and not config.reads_advantages:
+        choice = "loss_mode=sdpo" if config.sdpo else "Distillation without task rewards"
         yield (
-            f"loss_mode={config.actor.policy_loss.loss_mode} reads no advantages, so the work of "
-            f"algorithm.adv_estimator={estimator} is wasted. Use grpo."
+            f"{choice} reads no advantages, so the work of algorithm.adv_estimator={estimator} is "
+            "wasted. Use grpo."
         )
     if estimator == "grpo_passk" and config.rollout.n < 2:
         yield f"grpo_passk compares a prompt's responses. Set {ROLLOUT}.n to 2 or more sequences."

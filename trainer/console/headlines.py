@@ -17,7 +17,7 @@ class Headline(NamedTuple):
 
 
 REWARD = Headline("reward", ("critic/score/mean",))
-LOSS = Headline("loss", ("train/loss",))
+LOSS = Headline("loss", ("train/loss", "distillation/loss"))
 ACCURACY = Headline("accuracy", ("train/accuracy",))
 MARGIN = Headline("margin", ("train/margin",))
 LENGTH = Headline("length", ("response_length/mean",))

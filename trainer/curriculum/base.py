@@ -7,14 +7,13 @@
 """
 
 from collections.abc import Collection
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from reward.function import Result
+from reward.pending import PendingRewards
 from rollout.batch import Array, Batch, Prompt
 from rollout.episodes import Episode, completions_of
 from trainer.monitoring.metrics import Metrics
@@ -51,7 +50,7 @@ class Group:
     """The row of each unfinished episode as of its last pause, by its id."""
     ended: dict[int, Batch] = field(default_factory=dict)
     """The row of each episode that has ended, by its id."""
-    calls: dict[int, Future[Result]] = field(default_factory=dict)
+    calls: dict[int, PendingRewards] = field(default_factory=dict)
     """The reward calls that have begun, by the episode's id."""
     scored: Batch = field(default_factory=lambda: NO_EPISODES)
     """The episodes that have scores. While a group grows, these are its first ones."""

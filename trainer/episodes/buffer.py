@@ -15,9 +15,9 @@ from collections.abc import Callable
 import numpy as np
 
 from config.schema import Mode
+from reward.pending import Pending
 from rollout.batch import SAMPLE_BITS, Batch, Finish
 from trainer.curriculum.base import Demand, Group, State
-from trainer.episodes.reward_calls import Calls
 from trainer.storage.checkpoint import Progress
 
 
@@ -60,7 +60,7 @@ class Buffer:
             group.ended.clear()  # Its scored episodes are a copy of these.
         return groups
 
-    def keep(self, episodes: Batch, calls: Calls) -> None:
+    def keep(self, episodes: Batch, calls: Pending) -> None:
         """Keep episodes that have ended or are paused, with the reward calls that have begun."""
         rows = episodes.cut(range(len(episodes) + 1))
         for key, row in zip(episodes.ids.tolist(), rows, strict=True):

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from config.schema import Config, SamplingConfig
 from reward.client import RewardClient
+from reward.pending import Pending
 from rollout.batch import Batch, Prompt
 from rollout.engines.base import Sampling
 from rollout.environments.service.client import ServiceSettings
@@ -16,14 +18,23 @@ from trainer.data.examples import Example
 from trainer.data.prompts import PromptSet
 from trainer.episodes.agent_setup import service_settings
 from trainer.episodes.failed_episodes import FailedEpisodes
-from trainer.episodes.reward_calls import Calls
-from trainer.episodes.reward_model import RewardModelScorer
+from trainer.episodes.reward_model import RewardModelScorer, ServedRewardModel
 from trainer.episodes.scoring import ModelScorer, Rewards
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import Metrics
 
 AGENT_COLUMNS = ("messages", "data_source", "ground_truth", "extra_info", "uses_tools")
 """What an agent loop is told of a row."""
+
+
+class Watcher(Protocol):
+    """Whatever starts work of its own on episodes before they reach a batch."""
+
+    def episodes_ended(self, ended: Batch, examples: Mapping[int, Example]) -> None:
+        """Take note of episodes that have no scores yet. `examples` has their rows, by group id."""
+
+    def group_left(self, group_id: int) -> None:
+        """Take note that a group has left the buffer, for a step's batch or for good."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,7 @@ class Environment:
     sampling: Sampling
     group_size: int
     seed: int
+    watcher: Watcher | None = None
     _examples: dict[int, Example] = field(default_factory=dict, init=False)
 
     @property
@@ -53,13 +65,13 @@ class Environment:
     def for_evaluation(self, rows: PromptSet, config: SamplingConfig) -> "Environment":
         """Return the same agent and rewards, for episodes that are scored but not trained on."""
         sampling = replace(_with_settings(self.sampling, config), is_trained=False)
-        return replace(self, rows=rows, sampling=sampling, group_size=config.n)
+        return replace(self, rows=rows, sampling=sampling, group_size=config.n, watcher=None)
 
     def prompts(self, rows: Mapping[int, int]) -> list[Prompt]:
         """Begin a group for each of `rows`, which maps the group's id to its row."""
         examples = [self.rows[row] for row in rows.values()]
         # As in verl, a reward model scores all training rows if none of them asks for it.
-        if self.rewards.model and self.rows.split == "train" and self.rows.has_only_rules:
+        if self.rewards.has_model and self.rows.split == "train" and self.rows.has_only_rules:
             examples = [example._replace(style="model") for example in examples]
         self._examples.update(zip(rows, examples, strict=True))
         return self.rows.prompts(rows, examples)
@@ -74,16 +86,20 @@ class Environment:
     def forget(self, group_id: int) -> None:
         """Free the row of a group that will have no further episodes or scores."""
         del self._examples[group_id]
+        if self.watcher:
+            self.watcher.group_left(group_id)
 
-    def begin_scoring(self, ended: Batch) -> Calls:
-        """Start the reward function on episodes that have just ended."""
+    def begin_scoring(self, ended: Batch) -> Pending:
+        """Start the rewards and the watcher on episodes that have just ended."""
+        if self.watcher:
+            self.watcher.episodes_ended(ended, self._examples)
         return self.rewards.begin(ended, self._examples)
 
-    def is_settled(self, ended: Batch, calls: Calls) -> bool:
+    def is_settled(self, ended: Batch, calls: Pending) -> bool:
         """Return whether `score` would neither wait nor use the trainer's devices."""
         return self.rewards.is_settled(ended, self._examples, calls)
 
-    def score(self, ended: Batch, calls: Calls, others: int = 0) -> Batch:
+    def score(self, ended: Batch, calls: Pending, others: int = 0) -> Batch:
         """Add the scores. `others` counts the step's episodes that are scored apart from these."""
         return self.rewards.add_scores(ended, self._examples, self.failures, calls, others)
 
@@ -98,7 +114,7 @@ class Environment:
         episodes = [one for prompt in prompts for one in own.episodes(prompt, own.group_size)]
         with meter.time("update_weights"):
             generator.load()
-        calls: Calls = {}
+        calls: Pending = {}
 
         def begin_scoring(ended: Batch) -> None:
             calls.update(own.begin_scoring(ended))
@@ -132,6 +148,8 @@ def environment_of(
     rewards = Rewards(
         config.reward, reward_client, rows.tokenizer, reward_model, check_workers, needs_scores
     )
+    if config.reward.reward_model.is_served:
+        rewards.served_model = ServedRewardModel(config.reward.reward_model, check_workers)
     return Environment(
         rows,
         agent,

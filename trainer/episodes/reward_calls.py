@@ -30,7 +30,7 @@ CONTROLS = 8
 all scores."""
 T = TypeVar("T")
 Calls = dict[int, Future[Result]]
-"""The reward function's first call for some episodes, by their ids or their rows."""
+"""The reward function's first call for some episodes, by their rows."""
 
 
 class RewardCalls:

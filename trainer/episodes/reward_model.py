@@ -2,16 +2,23 @@
 
 import itertools
 from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
 
 import numpy as np
 
 from config.errors import StopError, first_line
 from config.log import warn_once
-from config.schema import REWARD_MODEL
+from config.schema import REWARD_MODEL, RewardModelConfig
 from rollout.batch import Array, Batch, shared_length
+from rollout.models.files import model_folder
+from rollout.models.meta_model import context_window, read_architecture
+from rollout.tokenizer import Tokenizer
 from trainer.cluster.model import Model
 from trainer.data.encoding import truncate
 from trainer.data.examples import Example
+from trainer.served.classifier import ServedClassifier
+from trainer.served.server import Check
 
 
 class RewardModelScorer:
@@ -19,18 +26,15 @@ class RewardModelScorer:
 
     def __init__(self, model: Model, max_length: int | None) -> None:
         self._model = model
-        self._tokenizer = model.role.tokenizer()
-        self._pad_id = model.role.architecture().get_text_config().pad_token_id
-        self._limit = max_length or model.info.context
+        limit = max_length or model.info.context
+        self._inputs = RewardModelInputs(model.role.tokenizer(), model.role.architecture(), limit)
 
     def score(self, examples: Sequence[Example], responses: Sequence[str]) -> Array:
         """Return a score for each response.
 
         Consecutive responses to one example share the tokens of its prompt.
         """
-        texts = list(map(self._render, examples, responses))
-        token_ids = map(self._fitted, self._tokenizer.encode_rendered(texts))
-        encoded = zip(examples, token_ids, strict=True)
+        encoded = zip(examples, self._inputs.encode(examples, responses), strict=True)
         rows = []
         for _, pairs in itertools.groupby(encoded, lambda pair: id(pair[0])):
             group = [ids for _, ids in pairs]
@@ -41,6 +45,46 @@ class RewardModelScorer:
         last = np.zeros(len(batch.mask), dtype=bool)
         last[batch.offsets[1:] - 1] = True
         return self._model.forward(batch.with_columns(mask=last), rewards="values").rewards[last]
+
+
+class ServedRewardModel:
+    """A scorer that sends the same tokens to a server, and need not wait for its answer."""
+
+    def __init__(self, config: RewardModelConfig, check: Check) -> None:
+        folder = model_folder(config.model_path, f"{REWARD_MODEL}.model_path", weights=False)
+        tokenizer, limits = Tokenizer(folder, config.model), config.requests
+        architecture = read_architecture(folder, config.model)
+        self._model = ServedClassifier(config, tokenizer, limits, limits.startup_timeout_s, check)
+        contexts = context_window(architecture.get_text_config()), self._model.context
+        limit = config.max_length or min(filter(None, contexts), default=None)
+        self._inputs = RewardModelInputs(tokenizer, architecture, limit)
+
+    def begin(self, examples: Sequence[Example], responses: Sequence[str]) -> list[Future[float]]:
+        return list(map(self._model.submit, self._inputs.encode(examples, responses)))
+
+    def finish(
+        self,
+        examples: Sequence[Example],
+        responses: Sequence[str],
+        begun: Sequence[Future[float] | None],
+    ) -> list[float]:
+        """Return a score for each response, whether or not its request has begun."""
+        rows = zip(examples, responses, begun, strict=True)
+        futures = [future or self.begin([example], [text])[0] for example, text, future in rows]
+        return self._model.results(futures)
+
+
+class RewardModelInputs:
+    """The tokens that a reward model reads, of which there are at most `limit`."""
+
+    def __init__(self, tokenizer: Tokenizer, architecture: Any, limit: int | None) -> None:
+        self._tokenizer = tokenizer
+        self._pad_id = architecture.get_text_config().pad_token_id
+        self._limit = limit
+
+    def encode(self, examples: Sequence[Example], responses: Sequence[str]) -> list[list[int]]:
+        texts = list(map(self._render, examples, responses))
+        return list(map(self._fitted, self._tokenizer.encode_rendered(texts)))
 
     def _render(self, example: Example, response: str) -> str:
         reply = {"role": "assistant", "content": self._tokenizer.escape_special_tokens(response)}

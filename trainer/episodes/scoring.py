@@ -13,6 +13,7 @@ from config.schema import RewardConfig
 from config.secrets import KnownSecrets, redacted
 from reward.client import GIVEN_UP, RewardClient
 from reward.function import TOKEN_REWARDS, Fields, Result
+from reward.pending import Pending, PendingRewards
 from rollout.batch import Array, Batch, objects
 from rollout.chat.trace import Trace
 from rollout.tokenizer import Tokenizer
@@ -20,7 +21,8 @@ from trainer.data.examples import Example
 from trainer.episodes.agent_rewards import AgentRewards
 from trainer.episodes.failed_episodes import CAUSE, KIND, UNSAMPLED, FailedEpisodes
 from trainer.episodes.reward_arguments import RewardArguments
-from trainer.episodes.reward_calls import Calls, RewardCalls, is_answer
+from trainer.episodes.reward_calls import RewardCalls, is_answer
+from trainer.episodes.reward_model import ServedRewardModel
 from trainer.episodes.reward_terms import REWARD_MODEL, total
 
 MOST_FIELDS = 256
@@ -39,11 +41,13 @@ class Rewards:
     reward_client: RewardClient
     tokenizer: Tokenizer
     model: ModelScorer | None = None
+    """A reward model on the trainer's devices."""
     check_workers: Callable[[], None] = lambda: None
     """It raises if a wait for rewards has become pointless."""
     needs_scores: bool = True
     steps: tuple[int, int] = (0, 1)
     """The steps that are done, and all steps of the run."""
+    served_model: ServedRewardModel | None = None
 
     def __post_init__(self) -> None:
         self._calls = RewardCalls(self.config, self.reward_client, self.check_workers)
@@ -51,24 +55,40 @@ class Rewards:
         self._agent_rewards = AgentRewards(self.config.use_reward_loop, self.needs_scores)
         self.reward_client.wait_until_ready()
 
-    def begin(self, batch: Batch, examples: Examples) -> Calls:
-        """Start the reward function on episodes that have just ended.
+    @property
+    def has_model(self) -> bool:
+        return bool(self.model or self.served_model)
 
-        One that takes batches waits for `add_scores`.
+    def begin(self, batch: Batch, examples: Examples) -> Pending:
+        """Start the reward function and a served reward model on episodes that have just ended.
+
+        A function that takes batches waits for `add_scores`.
         """
-        if self.reward_client.takes_batches:
+        takes_batches = self.reward_client.takes_batches
+        if takes_batches and not self.served_model:
             return {}
         arguments = self._arguments(batch, examples)
-        _, rows, _ = self._routes(batch, arguments.examples)
-        futures = self._calls.begin([arguments.of(row) for row in rows])
-        return dict(zip(batch.ids[rows].tolist(), futures, strict=True))
+        _, for_function, for_model = self._routes(batch, arguments.examples)
+        by_function, by_model = {}, {}
+        if not takes_batches:
+            futures = self._calls.begin([arguments.of(row) for row in for_function])
+            by_function = dict(zip(for_function, futures, strict=True))
+        if self.served_model and for_model:
+            scores = self.served_model.begin(*_conversations(batch, arguments.examples, for_model))
+            by_model = dict(zip(for_model, scores, strict=True))
+        return {
+            int(batch.ids[row]): PendingRewards(by_function.get(row), by_model.get(row))
+            for row in by_function.keys() | by_model.keys()
+        }
 
-    def is_settled(self, batch: Batch, examples: Examples, calls: Calls) -> bool:
+    def is_settled(self, batch: Batch, examples: Examples, calls: Pending) -> bool:
         """Return whether `add_scores` would need no further call, and would find no outage."""
         by_agent, for_function, for_model = self._routes(batch, _by_row(batch, examples))
-        futures = [calls.get(episode_id) for episode_id in batch.ids[for_function].tolist()]
+        pending = _pending_by_row(batch, calls)
+        futures = [pending[row].function for row in for_function]
         results = [future.result() for future in futures if future and future.done()]
-        if for_model or len(results) < len(futures):
+        scores = (pending[row].model for row in for_model)
+        if len(results) < len(futures) or not all(score and score.done() for score in scores):
             return False
         return all(map(is_answer, [*results, *by_agent.values()]))
 
@@ -77,7 +97,7 @@ class Rewards:
         batch: Batch,
         examples: Examples,
         failures: FailedEpisodes,
-        calls: Calls | None = None,
+        calls: Pending | None = None,
         others: int = 0,
     ) -> Batch:
         """Add `scores`, and the other fields as `extras`.
@@ -104,7 +124,7 @@ class Rewards:
         return batch.with_columns(mask=batch.mask & batch.spread(~np.isnan(batch.scores)))
 
     def _results(
-        self, batch: Batch, arguments: RewardArguments, calls: Calls, episodes: int, outages: int
+        self, batch: Batch, arguments: RewardArguments, calls: Pending, episodes: int, outages: int
     ) -> list[Result]:
         """Return each row's fields or its failure.
 
@@ -130,11 +150,11 @@ class Rewards:
             if isinstance(failure, Failure):
                 self._calls.show_once("An episode", failure)
         outages = count_outages("The agent", by_agent, outages)
-        ids = batch.ids.tolist()
-        begun = {row: future for row in for_function if (future := calls.get(ids[row]))}
+        pending = _pending_by_row(batch, calls)
+        begun = {row: future for row in for_function if (future := pending[row].function)}
         by_function = self._calls.finish(for_function, arguments, begun, tolerated - outages)
         count_outages("The reward function", by_function, outages)
-        by_model = self._from_model(batch, arguments.examples, for_model)
+        by_model = self._from_model(batch, arguments.examples, for_model, pending)
         is_built_in = not self.config.is_custom
         return [
             total(by_agent.get(row), by_function.get(row), by_model.get(row), turns, is_built_in)
@@ -150,7 +170,7 @@ class Rewards:
         for row, (example, trace) in enumerate(zip(examples, _traces(batch), strict=True)):
             if isinstance(by_agent.get(row), Failure) or _is_unsampled(trace):
                 continue
-            if example.style == "model" and self.model:
+            if example.style == "model" and self.has_model:
                 for_model.append(row)
             # A built-in scorer was not named by the user, so it only stands in for an agent that
             # gives no reward.
@@ -164,11 +184,15 @@ class Rewards:
         return RewardArguments(batch, rows, self.tokenizer, self.config, wanted, self.steps)
 
     def _from_model(
-        self, batch: Batch, examples: list[Example], rows: list[int]
+        self, batch: Batch, examples: list[Example], rows: list[int], pending: list[PendingRewards]
     ) -> dict[int, Result]:
-        if not (self.model and rows):
+        if self.served_model and rows:
+            begun = [pending[row].model for row in rows]
+            scores = self.served_model.finish(*_conversations(batch, examples, rows), begun)
+        elif self.model and rows:
+            scores = self.model(*_conversations(batch, examples, rows)).tolist()
+        else:
             return {}
-        scores = self.model([examples[row] for row in rows], batch.texts[rows].tolist()).tolist()
         return {
             row: {"score": score, REWARD_MODEL: score} if math.isfinite(score) else NOT_FINITE
             for row, score in zip(rows, scores, strict=True)
@@ -220,6 +244,17 @@ class Rewards:
 
 def _by_row(batch: Batch, examples: Examples) -> list[Example]:
     return [examples[group_id] for group_id in batch.groups.tolist()]
+
+
+def _pending_by_row(batch: Batch, calls: Pending) -> list[PendingRewards]:
+    return [calls.get(key, PendingRewards()) for key in batch.ids.tolist()]
+
+
+def _conversations(
+    batch: Batch, examples: list[Example], rows: list[int]
+) -> tuple[list[Example], list[str]]:
+    """Return what a reward model reads of these rows: their examples, and their responses."""
+    return [examples[row] for row in rows], batch.texts[rows].tolist()
 
 
 def _without(fields: Fields, unwanted: str) -> Fields:

@@ -37,6 +37,7 @@ OPERATIONAL = [
     f"{ROLLOUT}.{{gpu_memory_utilization,tensor_model_parallel_size,max_num_*,free_cache_engine,enforce_eager}}",
     f"{ROLLOUT}.{{nnodes,n_gpus_per_node,checkpoint_engine.*,agent.max_processes,agent.host}}",
     "{*.expert_parallel_size,*.reshard_after_forward,*.nccl_timeout,reward.num_workers,reward.max_concurrent}",
+    "{*.url,*.api_key_env,*.requests.*}",
     f"{{{MODEL},critic.model}}.path",  # Other weights are refused, by their fingerprint.
 ]
 # These paths may move, if the checkpoint has a digest of the content behind them.

@@ -52,6 +52,7 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
         "trainer.default_local_dir": str(out),
         # An algorithm that needs no scores would let rows without a ground truth pass, and score 0.
         "algorithm.name": None,
+        "distillation.enabled": False,
         f"{ACTOR}.policy_loss.loss_mode": "vanilla",
         MODE: "sync",  # Nothing trains, so the engines take the trainer's devices.
         f"{ROLLOUT}.nnodes": 0,
@@ -65,10 +66,11 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
     with StopSignals().handled(), RewardClient(config.reward) as reward_client:
         _, prompts = checked_inputs(config, reward_client)
         config = config.with_values({"has_images": has_images(config, prompts)})
-        if "model" in prompts.store.styles:
+        if "model" in prompts.store.styles and not config.reward.reward_model.url:
             raise UserError(
                 f"Some rows are scored by {REWARD_MODEL}, and only the engine is loaded here. Give "
-                "the same overrides and trainer.val_only=true to `python -m trainer.main_ppo`."
+                "the same overrides and trainer.val_only=true to `python -m trainer.main_ppo`, or "
+                f"serve the model and set {REWARD_MODEL}.url."
             )
         model = roles_of(config)["actor"].folder()  # This downloads it once, and not on every rank.
         with start_workers(config, None, out / "logs") as workers:

@@ -1,5 +1,6 @@
 """Train on saved episodes, without engine, data or rewards. Only metrics are written."""
 
+import math
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
@@ -42,6 +43,7 @@ def replay(config: Config, worker_class: type[ColocatedWorker]) -> None:
     raise_problems(
         problem for file, saved in files for problem in _problems(file, saved, config, tokenizer)
     )
+    report_findings(algorithm_class(config).findings(config, tokenizer, None, math.inf))
     checkpoint = _checkpoint_before(
         first.step, first_file.resolve().parent.parent, config, list(trained)
     )

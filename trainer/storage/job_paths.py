@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from config.log import log
-from config.schema import DISTILLATION, MODEL, REWARD_MODEL, Config
+from config.schema import DISTILLATION, MODEL, REWARD_MODEL, TEACHERS, Config
 
 OUTPUTS = (
     "trainer.default_local_dir",
@@ -48,7 +48,9 @@ def with_persistent_paths(config: Config) -> Config:
     values: dict[str, object] = {
         key: persistent(config.value(key)) for key in OUTPUTS if config.value(key)
     }
-    values |= {key: input_path(config.value(key)) for key in INPUTS if config.value(key)}
+    teachers = [f"{TEACHERS}.{name}.model_path" for name in config.distillation.teachers]
+    inputs = [*INPUTS, *teachers]
+    values |= {key: input_path(config.value(key)) for key in inputs if config.value(key)}
     values |= {key: list(map(input_path, config.value(key))) for key in INPUT_LISTS}
     if changed := [f"{key}={value}" for key, value in values.items() if value != config.value(key)]:
         log.warning(

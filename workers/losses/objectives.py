@@ -47,18 +47,18 @@ def actor_loss(
             per_token, rows, totals, mode or config.loss_agg_mode, config.loss_scale_factor
         )
 
-    old_log_probs, weights = _old_policy(log_probs, batch, rows, correction)
+    old_log_probs, weights = old_policy(log_probs, batch, rows, correction)
     needs_reference = policy_loss.needs_ref_log_probs
     inputs = PolicyInputs(
         log_probs,
         old_log_probs,
-        advantages=_like(log_probs, batch.advantages),
+        advantages=like(log_probs, batch.advantages),
         rows=rows,
         divergence=outputs.get("divergence"),
         selected=None if batch.selected is None else to_device(batch.selected, log_probs.device),
         entropy=outputs["entropy"] if policy_loss.needs_entropy else None,
-        ref_log_probs=_like(log_probs, batch.ref_log_probs) if needs_reference else None,
-        columns={name: _like(log_probs, batch.per_token(name)) for name in policy_loss.columns},
+        ref_log_probs=like(log_probs, batch.ref_log_probs) if needs_reference else None,
+        columns={name: like(log_probs, batch.per_token(name)) for name in policy_loss.columns},
     )
     per_token, metrics = policy_loss.function(inputs, config)
     if weights is not None:
@@ -71,29 +71,29 @@ def actor_loss(
         loss = loss - config.entropy_coeff * reduce(outputs["entropy"])
     if config.use_kl_loss:
         terms["kl_loss"] = reduce(
-            kl_estimate(log_probs, _like(log_probs, batch.ref_log_probs), config.kl_loss_type)
+            kl_estimate(log_probs, like(log_probs, batch.ref_log_probs), config.kl_loss_type)
         )
         loss = loss + config.kl_loss_coef * terms["kl_loss"]
     return Loss(
-        loss, terms, _token_sums({"ppo_kl": -inputs.log_ratio, **metrics}, rows, log_probs.dtype)
+        loss, terms, token_sums({"ppo_kl": -inputs.log_ratio, **metrics}, rows, log_probs.dtype)
     )
 
 
-def _old_policy(
+def old_policy(
     log_probs: Tensor, batch: Batch, rows: Rows, correction: RolloutCorrectionConfig
 ) -> tuple[Tensor, Tensor | None]:
     """Return the log-probs that the ratio starts from, and any importance weights."""
     # Before the step's first update, the old policy is the present one.
     present = batch.old_log_probs is None or correction.bypass_mode
-    trainer = log_probs.detach() if present else _like(log_probs, batch.old_log_probs)
+    trainer = log_probs.detach() if present else like(log_probs, batch.old_log_probs)
     weights = None
     if batch.importance_weights is not None:
-        weights = _like(log_probs, batch.importance_weights)
+        weights = like(log_probs, batch.importance_weights)
     elif correction.uses_importance_weights:
         weights = importance_weights(
-            trainer - _like(log_probs, batch.sampler_log_probs), rows, correction
+            trainer - like(log_probs, batch.sampler_log_probs), rows, correction
         )
-    return _like(log_probs, batch.sampler_log_probs) if correction.bypass_mode else trainer, weights
+    return like(log_probs, batch.sampler_log_probs) if correction.bypass_mode else trainer, weights
 
 
 def supervised_loss(
@@ -117,7 +117,7 @@ def critic_loss(
     """Return PPO's clipped value loss."""
     values = outputs["values"]
     rows = Rows(batch, values.device)
-    old_values, returns = _like(values, batch.values), _like(values, batch.returns)
+    old_values, returns = like(values, batch.values), like(values, batch.returns)
     clipped_values = values.clamp(
         old_values - config.cliprange_value, old_values + config.cliprange_value
     )
@@ -129,13 +129,13 @@ def critic_loss(
         config.loss_agg_mode,
         config.loss_scale_factor,
     )
-    sums = _token_sums({"vf_clipfrac": clipped > plain, "vpred_mean": values}, rows, values.dtype)
+    sums = token_sums({"vf_clipfrac": clipped > plain, "vpred_mean": values}, rows, values.dtype)
     return Loss(loss, {"vf_loss": loss}, sums)
 
 
-def _like(model_output: Tensor, column: Array) -> Tensor:
+def like(model_output: Tensor, column: Array) -> Tensor:
     return to_device(column, model_output.device, model_output.dtype)
 
 
-def _token_sums(metrics: dict[str, Tensor], rows: Rows, dtype: torch.dtype) -> dict[str, Tensor]:
+def token_sums(metrics: dict[str, Tensor], rows: Rows, dtype: torch.dtype) -> dict[str, Tensor]:
     return {name: rows.sum(value.detach().to(dtype)).sum() for name, value in metrics.items()}

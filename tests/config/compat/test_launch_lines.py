@@ -29,11 +29,8 @@ if COMPAT.is_dir():
     )
 BATCHES = 12
 BY_NAME = r"which Tandem does not offer|Tandem does not offer \w+\."
-SWITCHED_ON = "|".join(
-    [
-        r"distillation.enabled=true",
-        r"adv_estimator=.*token_baseline|global_profiler.tool=nsys|sandbox_fusion.url=|hdfs_dir=hdfs",
-    ]
+SWITCHED_ON = (
+    r"adv_estimator=.*token_baseline|global_profiler.tool=nsys|sandbox_fusion.url=|hdfs_dir=hdfs"
 )
 
 

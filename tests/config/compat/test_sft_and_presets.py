@@ -85,10 +85,10 @@ def test_the_presets(monkeypatch):
     grpo = job_of("-cn", "baseline_grpo", "vars.task=x")
     assert sdpo.data.train_files == ["sets/chemistry/train.parquet"]
     assert grpo.data.val_files == ["x/test.parquet"]
-    assert sdpo.distillation.distillation_topk == 100
+    assert sdpo.sdpo.distillation_topk == 100
     assert sdpo.actor.optim.lr == 1e-5
     assert sdpo.actor.ppo_mini_batch_size == 4
-    assert grpo.distillation is None
+    assert grpo.sdpo is None
     assert grpo.actor.clip_ratio_high == 0.28
     assert grpo.actor.ppo_mini_batch_size == 8
     assert list(setting_notes(grpo)) == list(setting_notes(sdpo)) == []

@@ -1,0 +1,1 @@
+"""Models behind a URL, as `vllm serve` runs them."""
