@@ -22,6 +22,7 @@ from config.load import load_config
 from trainer.checks.inputs import load_inputs
 from trainer.curriculum.stack import build_curriculum
 from trainer.data.examples import verl_row
+from trainer.data.mixed_rows import mixed_splits
 from trainer.memory.workload import Workload
 from trainer.run.changes import input_digests
 from trainer.storage.snapshot import Snapshot
@@ -75,8 +76,8 @@ def measure(file: Path, overrides: list[str]) -> tuple[float, float, float]:
     )
     inputs = load_inputs(config)
     assert inputs.splits, [*inputs.model_failures, *inputs.data_failures]
-    training, validation = inputs.splits
-    input_digests(config, training, validation)
+    training, _ = inputs.splits[""]
+    input_digests(config, *mixed_splits(inputs.splits))
     curriculum = build_curriculum(config, training, Snapshot())
     Workload(training.mean_length)
     draws = curriculum.draw(config.data.train_batch_size, step=1)

@@ -4,6 +4,7 @@ import argparse
 import difflib
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,11 @@ from config.compat.older_names import (
 from config.compat.precision import DTYPE_KEYS, translate_dtypes
 from config.compat.sft_names import from_sft_name
 from config.compat.verl_keys import listed_keys, refusals, why_it_cannot_matter
+from config.environments import interpret_environments
 from config.errors import UserError, first_line, raise_problems
 from config.key_patterns import is_under, matches
 from config.schema import ACTOR, MODE, MODEL, ROLLOUT, SETTINGS, TEACHER_LOSS, Config
+from config.schema.environments import Membership
 from config.show import without_secrets
 
 VARIABLE = re.compile(r"oc\.env\s*:[\s'\"\\]*(?:(\w+)|\$\{([\w.]+)\})")
@@ -79,7 +82,10 @@ def interpret(written: dict[str, Any], entry: str = "ppo") -> tuple[Config, list
     A setting with an invalid value keeps its default, so that the remaining problems can still be
     found.
     """
-    command = COMMANDS[entry]
+    return interpret_environments(written, partial(_interpret_run, command=COMMANDS[entry]))
+
+
+def _interpret_run(written: dict[str, Any], command: Command) -> tuple[Config, list[str]]:
     supervised = command.is_supervised
     rl_names = {key: from_sft_name(key) if supervised else key for key in written}
     written = {
@@ -115,7 +121,8 @@ def interpret(written: dict[str, Any], entry: str = "ppo") -> tuple[Config, list
         "has_images": True,
         "given": given,
         "accepted": {given[key]: reason for key, reason in accepted.items()},
-        "environment": _variables_read(written, tree),
+        "variables": _variables_read(written, tree),
+        "membership": Membership(),
     }
     for key, declared in SETTINGS.items():
         try:

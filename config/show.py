@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from config.schema import SETTINGS, Config
+from config.schema.environments import split_key
 from config.schema.fields import Setting
 from config.schema.root import entry_setting
 from config.secrets import (
@@ -23,13 +24,13 @@ from config.secrets import (
 
 def without_secrets(config: Config) -> dict[str, Any]:
     """Return the settings as nested dicts, without credentials and text from variables."""
-    return hiding_secrets(all_settings(config), config.environment)
+    return hiding_secrets(all_settings(config), config.variables)
 
 
 def all_settings(config: Config) -> dict[str, Any]:
     """Return the settings as nested dicts, for the driver's own use."""
     sections = dataclasses.asdict(config)
-    left_out = ("has_images", "given", "accepted", "environment")
+    left_out = ("has_images", "given", "accepted", "variables", "membership")
     return {name: tree for name, tree in sections.items() if tree and name not in left_out}
 
 
@@ -40,6 +41,7 @@ def hiding_secrets(tree: Any, variables: list[str], key: str = "") -> Any:
             name: hiding_secrets(value, variables, f"{key}.{name}".lstrip("."))
             for name, value in tree.items()
         }
+    key = split_key(key)[1]
     if isinstance(tree, list):
         return [hiding_secrets(item, variables, key) for item in tree]
     own_name = _name_within_mapping(key)

@@ -74,6 +74,8 @@ class Prompt:
     """The prompt's index in the data set."""
     image_inputs: tuple[ImageInput, ...] = ()
     """The images. Their tokens may reach into the response only if the prompt has just one."""
+    environment: str = ""
+    """The name of the environment whose row it is, in a run of several."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,10 +131,12 @@ class Batch:
     """The `ImageInput`s that an agent has shown the model. Their `places` index the row."""
     kept_sets: Array = _per("row")
     """Each row's `KeptSets`, over which its log-probs are normalised, or None for all tokens."""
+    temperatures: Array = _per("row")
+    """The temperature at which each row was sampled, in a run that has several."""
 
     texts: Array = _per("row")
     traces: Array = _per("row")
-    """The `Trace` of each agent episode."""
+    """The `Trace` of each agent episode, or None for a single request."""
     scores: Array = _per("row")
     baselines: Array = _per("row")
     """The score of the greedy response to the row's prompt."""
@@ -425,9 +429,9 @@ class Batch:
     def _filled(self, name: str) -> Array:
         """Return a column. If it is absent and in `IF_ABSENT`, return what it stands for."""
         if getattr(self, name) is None and name in IF_ABSENT:
-            return np.full(
-                len(self.mask if COLUMNS[name] == "token" else self.ids), IF_ABSENT[name]
-            )
+            if COLUMNS[name] == "row":
+                return objects([IF_ABSENT[name]] * len(self))
+            return np.full(len(self.mask), IF_ABSENT[name])
         return getattr(self, name)
 
     @staticmethod
@@ -482,9 +486,11 @@ IF_ABSENT = {
     "turn_rewards": np.float32(0),
     "routed_experts": None,
     "kept_sets": None,
+    "traces": None,
+    "images": (),
 }
 """The columns that a batch may lack, each with the one value that it would then hold."""
-CONTEXT_COLUMNS = ("restarts", "forks", "images", "kept_sets")
+CONTEXT_COLUMNS = ("restarts", "forks", "images", "kept_sets", "temperatures")
 """The columns without which a model cannot run a row as it was sampled."""
 OPTIONAL_COLUMNS = [
     column.name

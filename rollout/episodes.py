@@ -75,6 +75,10 @@ class Episode:
     images: tuple[Any, ...] = ()
     """The row's images as they are stored, for an agent that puts them into a context of its
     own."""
+    sampling: Sampling | None = None
+    """Its environment's way of sampling, or None for that of the rollout."""
+    most_at_once: int | None = None
+    """How many of its environment's episodes a replica may run at once."""
 
     @property
     def id(self) -> int:

@@ -4,11 +4,13 @@ This package imports none of Tandem's others, so a caller's own `config` or `rew
 """
 
 from tandem.calls import dpo, evaluate, rm, sft, train
+from tandem.environment import Environment
 from tandem.errors import InfrastructureError, PolicyError, RunError, TemporaryError, UserError
 from tandem.results import Evaluation, Result
 from tandem_internal.step import Step
 
 __all__ = [
+    "Environment",
     "Evaluation",
     "InfrastructureError",
     "PolicyError",

@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tandem.inputs import Data, Inputs, Settings
+from tandem.environment import Data, Environment, Reward
+from tandem.inputs import Inputs, Settings
 from tandem.process import Callback, run_command
 from tandem.results import Evaluation, Result
-
-Reward = Callable[..., Any]
 
 
 def train(
@@ -20,6 +19,7 @@ def train(
     rewards: Reward | Sequence[Reward] = (),
     reward_weights: Sequence[float] | None = None,
     agent: Callable[..., Any] | str | None = None,
+    environments: Sequence[Environment] = (),
     callbacks: Sequence[Callback] = (),
 ) -> Result:
     """Train with RL, as `tandem ppo` does.
@@ -30,6 +30,7 @@ def train(
         inputs = Inputs(Path(folder), settings)
         inputs.add_data(train_data, val_data)
         inputs.add_code(rewards, reward_weights, agent)
+        inputs.add_environments(environments)
         return Result.read(**run_command("ppo", inputs.arguments, callbacks))
 
 
@@ -87,6 +88,7 @@ def evaluate(
     rewards: Reward | Sequence[Reward] = (),
     reward_weights: Sequence[float] | None = None,
     agent: Callable[..., Any] | str | None = None,
+    environments: Sequence[Environment] = (),
     out: str | Path | None = None,
 ) -> Evaluation:
     """Measure a model's accuracy, as `tandem evaluate` does.
@@ -97,6 +99,7 @@ def evaluate(
         inputs = Inputs(Path(folder), settings)
         inputs.add_data(None, val_data)
         inputs.add_code(rewards, reward_weights, agent)
+        inputs.add_environments(environments)
         if model:
             inputs.set("actor_rollout_ref.model.path", str(model))
         flags = [f"--out={out}"] if out else []

@@ -16,14 +16,12 @@ from typing import Any
 
 import cloudpickle
 
+from tandem.environment import Data, Environment
 from tandem.errors import UserError
-from tandem_internal.paths import SHADOWABLE_PACKAGES, TANDEM_ROOT
+from tandem_internal.paths import ENVIRONMENT_NAME, SHADOWABLE_PACKAGES, TANDEM_ROOT
 
 Settings = Sequence[str] | Mapping[str, Any] | str | os.PathLike[str]
 """A list of overrides and flags, a dict with nested or dotted keys, or the path of a YAML file."""
-Data = Any
-"""A path or a hub name, a list of dicts, a data frame or a `datasets.Dataset`, or a list of any of
-those."""
 # A resume compares only the first line, since a pickle differs from one process to the next.
 LOADER = """# tandem source digest: {digest}
 import base64, pickle, sys
@@ -56,9 +54,29 @@ class Inputs:
                 "overrides."
             )
 
+    def add_environments(self, environments: Sequence[Environment]) -> None:
+        names = [getattr(one, "name", None) for one in environments]
+        for one in environments:
+            if not isinstance(one, Environment):
+                raise UserError(f"environments: {one!r:.60} is not a tandem.Environment.")
+            if not (isinstance(one.name, str) and ENVIRONMENT_NAME.fullmatch(one.name)):
+                raise UserError(
+                    f"{one.name!r:.80} cannot name an environment. Use up to 64 letters, digits, - "
+                    "and _."
+                )
+            if names.count(one.name) > 1:
+                raise UserError(f"Two environments are named {one.name}. Give each its own name.")
+            (folder := self._folder / one.name).mkdir()
+            own = Inputs(folder, _as_overrides(one.settings))
+            own.arguments.insert(0, f"weight={float(one.weight)!r}")
+            own.add_data(one.train_data, one.val_data)
+            own.add_code(one.rewards, one.reward_weights, one.agent)
+            self.arguments += [
+                f"environments.{one.name}.{key.lstrip('+')}" for key in own.arguments
+            ]
+
     def set(self, key: str, value: str | Sequence[str | float]) -> None:
-        written = _quoted(value) if isinstance(value, str) else f"[{','.join(map(_quoted, value))}]"
-        self.arguments.append(f"{key}={written}")
+        self.arguments.append(f"{key}={_written(value)}")
 
     def add_data(self, training: Data | None, validation: Data | None) -> None:
         for split, data in (("train", training), ("val", validation)):
@@ -143,6 +161,27 @@ class Inputs:
             encoding="utf-8",
         )
         return file
+
+
+def _as_overrides(settings: Sequence[str] | Mapping[str, Any], prefix: str = "") -> list[str]:
+    """Return an environment's settings as a list, since they have no YAML file of their own."""
+    if not isinstance(settings, Mapping):
+        return [settings] if isinstance(settings, str) else list(settings)
+    overrides = []
+    for name, value in json.loads(json.dumps(settings, default=_setting_value)).items():
+        if isinstance(value, dict):
+            overrides += _as_overrides(value, f"{prefix}{name}.")
+        else:
+            overrides.append(f"{prefix}{name}={_written(value)}")
+    return overrides
+
+
+def _written(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{name}:{_written(one)}" for name, one in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_written, value))}]"
+    return _quoted(value) if isinstance(value, str) else json.dumps(value)
 
 
 def _source_digest(objects: Iterable[Any]) -> str:
@@ -232,10 +271,8 @@ def _setting_value(value: Any) -> Any:
     )
 
 
-def _quoted(value: str | float) -> str:
+def _quoted(value: str) -> str:
     """Write a value in Hydra's grammar, so that none of it is read as interpolation or syntax."""
-    if not isinstance(value, str):
-        return repr(value)
     literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
     return (
         "'"

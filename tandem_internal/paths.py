@@ -7,6 +7,8 @@ from pathlib import Path
 
 TANDEM_ROOT = Path(__file__).resolve().parents[1]
 """The folder that holds Tandem's packages."""
+ENVIRONMENT_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
+"""A name becomes part of keys, of metrics and of paths."""
 SHADOWABLE_PACKAGES = ("config", "reward", "rollout", "trainer", "workers")
 """Those of them whose names a user's own modules may have too."""
 MODEL_FOLDER = Path("actor", "huggingface")

@@ -87,25 +87,24 @@ def launch_findings(options: argparse.Namespace) -> Iterator[Finding]:
 
 
 def _job_findings(jobs: list[Config]) -> Iterator[Finding]:
-    from reward.client import RewardClient
     from single_controller.base.errors import WAIT_KEY
-    from trainer.checks.inputs import load_inputs
-    from trainer.checks.preflight import preflight
+    from trainer.checks.inputs import load_inputs, start_reward_clients
+    from trainer.checks.preflight import preflight, with_images_known
     from trainer.cluster.node_checks import cluster_findings
     from trainer.monitoring.loggers import why_wandb_is_offline
-    from trainer.rehearsal.agent_trial import trial_findings
+    from trainer.rehearsal.trial import trial_findings
 
     for config in map(with_persistent_paths, jobs):
         yield Finding("config", "pass", "The config has no problem.")
         yield from (Finding("config", "warn", remark) for remark in setting_notes(config))
-        with RewardClient(config.reward, idle=config.supervised) as reward_client:
+        with start_reward_clients(config) as reward_clients:
             inputs = load_inputs(config)
-            findings = list(preflight(config, inputs, reward_client))
+            findings = list(preflight(config, inputs, reward_clients))
             yield from findings
             has_failed = any(one.status == "fail" for one in findings)
-            if config.rollout.agent.is_custom and inputs.splits and not has_failed:
-                rows = next(filter(len, inputs.splits))
-                yield from run_check("agent trial", trial_findings(config, rows, reward_client))
+            if not has_failed and (config.environments or config.rollout.agent.is_custom):
+                known = with_images_known(config, inputs)
+                yield from trial_findings(known, inputs.splits, reward_clients)
         if "wandb" in config.trainer.logger and (offline := why_wandb_is_offline()):
             yield Finding("loggers", "warn", f"{offline}, so it will log offline.")
         else:
@@ -166,6 +165,14 @@ def config_report(config: Config) -> Iterator[str]:
 
 
 def data_report(config: Config) -> Iterator[str]:
+    for own in config.by_environment.values():
+        try:
+            yield from map(own.membership.about, _data_lines(own))
+        except UserError as error:
+            raise UserError(*map(own.membership.about, error.problems)) from None
+
+
+def _data_lines(config: Config) -> Iterator[str]:
     from trainer.checks.inputs import scorer_problems
     from trainer.data.splits import load_splits
 

@@ -1,4 +1,4 @@
-"""Score a model on validation rows, with only the engine loaded.
+"""Score a model on validation rows, with only the engine loaded unless a reward model needs more.
 
 It takes the overrides of a launch.
 
@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from config.checks.environments import in_each_environment
 from config.command_line import Parser
 from config.load import load_jobs
 from config.output_filter import filtered_output
@@ -49,6 +50,10 @@ def main(arguments: list[str]) -> None:
 
 def _problems(config: Config) -> Iterator[str]:
     yield from setting_problems(config)
+    yield from in_each_environment(config, _sampling_problems)
+
+
+def _sampling_problems(config: Config) -> Iterator[str]:
     sampling, key = config.rollout.val_kwargs, f"{ROLLOUT}.val_kwargs"
     if sampling.n > 1 and not sampling.temperature:
         yield (

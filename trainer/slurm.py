@@ -110,7 +110,7 @@ def _folder_of_array_task(options: argparse.Namespace, config: Config) -> str | 
     Tasks with the same settings share a folder, so that each goes on where the one before it has
     stopped.
     """
-    if TASK not in os.environ or TASK not in config.environment:
+    if TASK not in os.environ or TASK not in config.variables:
         return None
     task = os.environ[TASK]
     with suppress(UserError), environment_with({TASK: str(int(task) + 1)}):

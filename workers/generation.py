@@ -1,12 +1,9 @@
 """The generation half of a device's worker: an engine, and the agents that drive it."""
 
-from dataclasses import replace
-
 import torch
 import torch.distributed as dist
 
 from config.schema import MODEL
-from rollout.chat.trace import with_texts
 from rollout.engines.base import Engine, Sampling
 from rollout.engines.builtin.engine import PREFIX_CACHE_BYTES, BuiltinEngine, Limits
 from rollout.engines.grammars import Grammars
@@ -14,7 +11,8 @@ from rollout.engines.resumable import RequestChanges
 from rollout.engines.settings import EngineSettings
 from rollout.engines.vllm.arguments import vllm_arguments
 from rollout.environments.service.client import AgentService, ServiceSettings
-from rollout.episodes import RequestSource, SingleTurnRequests
+from rollout.environments.service.requests import EnvironmentRequests
+from rollout.episodes import RequestSource
 from rollout.models.files import model_folder
 from rollout.models.meta_model import build_meta_model, read_architecture
 from rollout.models.specs import vllm_spec_of
@@ -49,18 +47,19 @@ class GenerationWorker:
         self._tokenizer = Tokenizer(self._folder, settings.model)
         self._replica_group = host.device.subgroup(replica_size, "gloo")
         self._leads_replica = host.rank % replica_size == 0
-        self._agents: AgentService | None = None
+        self._agents: dict[str, AgentService] = {}
+        """The service of each environment that has an agent."""
         self._rollouts: dict[tuple[Sampling, str], ReplicaRollout] = {}
         self.weight_sync: WeightSync = FileWeightSync(self._folder, settings.model, host.device)
         self.engine = build_engine(host, settings, self._tokenizer)
         offload.add_engine(self.engine, settings.sleeps, before_sleep=self._pause)
 
     @register(Dispatch.ONE_TO_ALL)
-    def start_agents(self, settings: ServiceSettings) -> None:
+    def start_agents(self, settings: ServiceSettings, environment: str) -> None:
         if self._leads_replica:
-            self._agents = AgentService.start(settings, self._folder)
+            self._agents[environment] = AgentService.start(settings, self._folder)
             self._rollouts.clear()
-            self._host.cleanup.callback(self._agents.close)
+            self._host.cleanup.callback(self._agents[environment].close)
 
     @register(Dispatch.ONE_TO_ALL)
     def connect_to_trainer(self, rendezvous: Rendezvous, timeout_s: float) -> None:
@@ -100,10 +99,7 @@ class GenerationWorker:
                 self.engine, source, self._broadcast, decode, self._keeps_kv_cache
             )
         self._pause(but=self._rollouts[key])
-        result = self._rollouts[key].run(order, self._host.note_progress)
-        if not result or result.ended.texts is not None:  # The agent service decodes its own rows.
-            return result
-        return replace(result, ended=with_texts(result.ended, self._tokenizer))
+        return self._rollouts[key].run(order, self._host.note_progress)
 
     def _pause(self, but: ReplicaRollout | None = None) -> None:
         for rollout in self._rollouts.values():
@@ -113,8 +109,7 @@ class GenerationWorker:
     def _request_source(self, sampling: Sampling, stream: str) -> RequestSource | None:
         if not self._leads_replica:
             return None
-        open_source = self._agents.open if self._agents else SingleTurnRequests
-        return open_source(sampling, stream)
+        return EnvironmentRequests(self._agents, sampling, stream, self._tokenizer)
 
     def _broadcast(self, changes: RequestChanges | None) -> RequestChanges | None:
         """Give every rank of the replica the first rank's changes.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from config.checks import distillation, teachers
+from config.checks import distillation, environments, teachers
 from config.checks.servers import server_problems
 from config.errors import UserError
 from config.schema import (
@@ -22,13 +22,19 @@ from config.schema.rejection import rejection_rules
 
 def conflicts(config: Config) -> Iterator[str]:
     """Yield each required setting that is missing, and each combination that cannot work."""
+    yield from environments.in_each_environment(config, _conflicts_of_one)
+    yield from environments.conflicts(config)
+
+
+def _conflicts_of_one(config: Config) -> Iterator[str]:
+    yield from environments.idle_problems(config)
     trainer, replays = config.trainer, bool(config.trainer.replay_episodes)
     if replays and trainer.val_only:
         yield (
             "trainer.replay_episodes trains without an engine, and trainer.val_only needs one. Set "
             "one of them."
         )
-    needs_no_training_rows = replays or (trainer.val_only and not config.data.val_fraction)
+    needs_no_training_rows = replays or not (config.trains or config.data.val_fraction)
     if not (config.data.train_files or needs_no_training_rows):
         yield (
             "data.train_files is not set. Name a training file, or build one with `python -m "
@@ -83,10 +89,11 @@ def conflicts(config: Config) -> Iterator[str]:
         )
     if config.data.val_fraction and config.data.val_files:
         yield "data.val_fraction and data.val_files both give validation rows. Set one of them."
-    validates = config.data.val_files or config.data.val_fraction
+    validates = config.validates or config.membership.any_validates
     if trainer.val_only and not validates:
         yield "There is nothing to validate on. Set data.val_files or data.val_fraction."
-    if (section := config.algorithm.filter_key) and config.rollout.n < 2:
+    is_drawn = config.membership.share.fraction > 0
+    if (section := config.algorithm.filter_key) and config.rollout.n < 2 and is_drawn:
         yield f"{section} compares a prompt's responses. Set {ROLLOUT}.n to 2 or more sequences."
     limits = config.reward.reward_kwargs
     overlong = limits.overlong_buffer_cfg

@@ -93,6 +93,9 @@ class RolloutConfig(SamplingConfig, LogProbPassConfig):
     planner choose."""
     max_num_seqs: int = setting(256, at_least=1)
     """Maximum concurrent sequences per engine replica."""
+    max_concurrent_episodes: int | None = setting(None, at_least=1)
+    """Maximum episodes that are under way at once, over all engine replicas and at least one on
+    each; null is no bound."""
     max_num_batched_tokens: int = setting(8192, at_least=1)
     """Maximum tokens per forward pass of an engine replica."""
     enforce_eager: bool = setting(False)

@@ -1,15 +1,16 @@
 """`Config`, the root of all sections, with the values that derive from several of them."""
 
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 from config.errors import UserError, raise_problems, suggestion
 from config.schema.algorithm import AlgorithmConfig, RolloutCorrectionConfig
 from config.schema.data import DataConfig
 from config.schema.distillation import DistillationConfig
+from config.schema.environments import ENVIRONMENTS, WEIGHT, Membership, Share, split_key
 from config.schema.fields import field_values, section, setting, settings_of
-from config.schema.keys import ACTOR
+from config.schema.keys import ACTOR, ROLLOUT
 from config.schema.model import PolicyModelConfig
 from config.schema.modes import Mode
 from config.schema.preference import PreferenceConfig
@@ -28,8 +29,15 @@ _CRITIC_FOLLOWS = (
     "shuffle",
 )
 """The critic's settings that default to the actor's values."""
-_METADATA = ("supervised", "has_images", "given", "accepted", "environment")
+_METADATA = ("supervised", "has_images", "given", "accepted", "variables", "membership")
 """The fields of `Config` that are not settings."""
+_WIDEST = {
+    "data.max_prompt_length": max,
+    "data.max_response_length": max,
+    f"{ROLLOUT}.top_k": max,
+    f"{ROLLOUT}.top_p": min,
+    f"{ROLLOUT}.agent.timeout_s": max,
+}
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,9 @@ class Config:
     trainer: TrainerConfig = section(TrainerConfig)
     global_profiler: ProfilerConfig = section(ProfilerConfig)
     ray_kwargs: RayConfig = section(RayConfig)
+    environments: dict[str, Any] = setting({})
+    """Several environments in one run, as environments.<name>.weight and, for what each sets for
+    itself, environments.<name>.<key of a run>."""
     plugins: dict[str, Any] = setting({})
     """The settings that plugins have registered, as plugins.<name>.<setting>."""
     supervised: bool = field(init=False)
@@ -74,8 +85,10 @@ class Config:
     """The keys that the user set, from the current name of each to the user's spelling."""
     accepted: dict[str, str] = field(init=False)
     """The user's keys that are not settings, each with the reason why it cannot affect the run."""
-    environment: list[str] = field(init=False)
+    variables: list[str] = field(init=False)
     """The environment variables from which the user's values were taken."""
+    membership: Membership = field(init=False)
+    """In the config of one of several environments, its name and its share."""
 
     def __init__(self, values: dict[str, Any], base: "Config | None") -> None:
         """Validate `values`, by dotted key, and take the rest from `base`.
@@ -94,6 +107,9 @@ class Config:
                     merged[key] = SETTINGS[key].validate(value, merged["given"].get(key, key))
                 except UserError as error:
                     problems += error.problems
+            elif (name := split_key(key)[0]) in merged[ENVIRONMENTS]:
+                own = merged[ENVIRONMENTS][name] | {split_key(key)[1]: value}
+                merged[ENVIRONMENTS] = merged[ENVIRONMENTS] | {name: own}
             elif entry := entry_setting(key):
                 mapping, name, setting_name = entry
                 changed = replace(merged[mapping][name], **{setting_name: value})
@@ -108,7 +124,8 @@ class Config:
 
     def value(self, key: str) -> Any:
         """Return the setting or section with this dotted key."""
-        return reduce(_part_of, key.split("."), self)
+        name, own_key = split_key(key)
+        return reduce(_part_of, own_key.split("."), self.by_environment[name] if name else self)
 
     def with_values(self, values: dict[str, Any]) -> "Config":
         """Return a validated copy with these values, by dotted key.
@@ -116,6 +133,67 @@ class Config:
         Settings that follow them keep their values.
         """
         return Config(values, base=self)
+
+    @cached_property
+    def by_environment(self) -> dict[str, "Config"]:
+        """Each environment's settings as those of a run. A run of one is its own, with no name."""
+        if not self.environments:
+            return {"": self}
+        plain = {name: self._plain_environment(name) for name in self.environments}
+        weights = tuple(
+            self.environments[name][WEIGHT] if own.data.train_files else 0
+            for name, own in plain.items()
+        )
+        files = tuple(
+            (name, (*own.data.train_files, *own.data.val_files)) for name, own in plain.items()
+        )
+        any_validates = any(own.validates for own in plain.values())
+        return {
+            name: own.with_values(
+                {"membership": Membership(name, Share(weights, index), files, any_validates)}
+            )
+            for index, (name, own) in enumerate(plain.items())
+        }
+
+    def _plain_environment(self, name: str) -> "Config":
+        values = {key: value for key, value in self.environments[name].items() if key != WEIGHT}
+        given = {
+            split_key(key)[1]: spelling
+            for key, spelling in self.given.items()
+            if split_key(key)[0] in ("", name)
+        }
+        return self.with_values(values | {ENVIRONMENTS: {}, "given": given})
+
+    @cached_property
+    def widest(self) -> "Config":
+        """The run with the largest limits of any environment, which the workers must hold."""
+        if not self.environments:
+            return self
+        members = list(self.by_environment.values())
+        trained = [own for own in members if own.trains] or members
+        limits = {key: most(own.value(key) for own in members) for key, most in _WIDEST.items()}
+        limits[f"{ROLLOUT}.n"] = max(own.rollout.n for own in trained)
+        length = {f"{ROLLOUT}.max_model_len": self.context_length}
+        return self.with_values(limits | length | {ENVIRONMENTS: {}})
+
+    @property
+    def trains(self) -> bool:
+        """Whether the run, or this one of its environments, draws training rows."""
+        return not self.trainer.val_only and self.membership.share.fraction > 0
+
+    @property
+    def validates(self) -> bool:
+        return any(
+            own.data.val_files or own.data.val_fraction for own in self.by_environment.values()
+        )
+
+    @property
+    def has_several_temperatures(self) -> bool:
+        """Whether an environment trains at another temperature than the run's."""
+        return any(
+            own.trains and own.rollout.temperature != self.rollout.temperature
+            for own in self.by_environment.values()
+        )
 
     @property
     def model(self) -> PolicyModelConfig:
@@ -182,6 +260,8 @@ class Config:
         """The maximum length of a sequence in tokens, prompt and response together."""
         if self.supervised:
             return self.data.max_length
+        if self.environments:
+            return max(own.context_length for own in self.by_environment.values())
         total = self.data.max_prompt_length + self.data.max_response_length
         return min(total, self.rollout.max_model_len or total)
 
@@ -203,7 +283,8 @@ class Config:
     @property
     def mode(self) -> Mode:
         """How generation and training take turns."""
-        return Mode(self.trainer.v1, self.rollout, self.data, bool(self.algorithm.filter_key))
+        drops_groups = bool(self.algorithm.filter_key)
+        return Mode(self.trainer.v1, self.rollout, self.data, drops_groups, self.membership.share)
 
 
 SETTINGS = dict(settings_of(Config))

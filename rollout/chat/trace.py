@@ -86,6 +86,7 @@ def with_texts(batch: Batch, tokenizer: Tokenizer) -> Batch:
     texts = tokenizer.decode(batch.final_responses())
     if batch.traces is not None:
         texts = [
-            trace.written_text or text for trace, text in zip(batch.traces, texts, strict=True)
+            (trace and trace.written_text) or text
+            for trace, text in zip(batch.traces, texts, strict=True)
         ]
     return batch.with_columns(texts=objects(texts))

@@ -29,6 +29,7 @@ class EngineSettings:
 
     @staticmethod
     def of(config: Config, name: str) -> "EngineSettings":
+        config = config.widest
         trainer, timeout_s = config.trainer, config.actor_rollout_ref.nccl_timeout
         return EngineSettings(
             name,

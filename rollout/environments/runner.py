@@ -153,15 +153,16 @@ class AgentRollout:
     def __init__(
         self,
         agents: Agents,
+        report: Callable[[Event | Exception], None],
         sampling: Sampling,
         stream: str,
-        report: Callable[[Event | Exception], None],
+        first_request_id: int,
     ) -> None:
         self._agents, self._sampling, self._stream, self._report = agents, sampling, stream, report
         self._running: dict[int, asyncio.Task[None]] = {}
         self._pending: dict[int, asyncio.Future[Completion]] = {}
         self._listeners: dict[int, Callable[[Completion], None]] = {}
-        self._request_ids = itertools.count()
+        self._request_ids = itertools.count(first_request_id)
         # Each rollout has its own, since paused training episodes would otherwise keep validation
         # from starting.
         self._slots = asyncio.Semaphore(agents.most_at_once)

@@ -56,6 +56,14 @@ RUNS = {
         "data.max_response_length=1",  # Many groups then have no signal.
     ],
     "fp16": ["algorithm.adv_estimator=grpo", "trainer.precision=fp16"],
+    "mix": [
+        "algorithm.adv_estimator=grpo",
+        "actor_rollout_ref.model={lora_rank:2,target_modules:[v_proj]}",
+        "actor_rollout_ref.rollout.partial.enable=true",
+        "environments.plain.weight=3",
+        "environments.cold.actor_rollout_ref.rollout={n:2,temperature:0.5}",
+        "environments.cold.data.val_fraction=0.1",
+    ],
 }
 # This loss overflows, and so leaves a scale at which the resumed run is far from overflowing.
 UNTIL_THE_STOP = {"fp16": ["actor_rollout_ref.actor.entropy_coeff=1000"]}

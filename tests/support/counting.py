@@ -1,5 +1,7 @@
 """The real scheduler and replica loop in one process, on responses of set lengths and scores."""
 
+import dataclasses
+import json
 from concurrent.futures import Future
 from types import SimpleNamespace
 from unittest import mock
@@ -7,6 +9,7 @@ from unittest import mock
 import numpy as np
 
 from config.failures import Failure
+from config.schema.environments import Membership
 from rollout.batch import Finish, Prompt, objects
 from rollout.engines.running import RunningRequest
 from rollout.engines.settings import EngineSettings
@@ -18,10 +21,11 @@ from trainer.curriculum.order import RunLength
 from trainer.curriculum.stack import build_curriculum
 from trainer.data.examples import Example
 from trainer.data.identity import IDENTITY
-from trainer.episodes.backlog import read_snapshot
+from trainer.data.mixed_rows import MixedRows
 from trainer.episodes.environment import environment_of
+from trainer.episodes.places import own_snapshot, starting_snapshot
 from trainer.episodes.scheduler import Scheduler
-from trainer.storage.snapshot import Snapshot
+from trainer.storage.checkpoint import Checkpoint, CheckpointRecord, Progress
 
 
 class CountingEngine:
@@ -100,7 +104,7 @@ class CountingGroup:
 class Rows(list):
     """A prompt set of pairs: the length of the responses, and whether their scores differ."""
 
-    split, has_only_rules = "train", True
+    split, has_only_rules, limit, membership = "train", True, 512, Membership()
     tokenizer = SimpleNamespace(
         stop_ids=(),
         backend=SimpleNamespace(decode=lambda ids: ""),
@@ -118,11 +122,11 @@ class Rows(list):
         return np.arange(len(self)).astype(IDENTITY)[rows]
 
     def source_names(self, rows):
-        return None
+        return [self.membership.name] * len(rows) if self.membership.name else None
 
     def prompts(self, rows, examples):
         return [
-            Prompt(key, np.array(ids), row)
+            Prompt(key, np.array(ids), row, (), self.membership.name)
             for (key, row), ids in zip(rows.items(), self.encode(examples), strict=True)
         ]
 
@@ -163,13 +167,25 @@ def counting_scheduler(config, rows, group, checkpoint=None, background_turns=No
     kind = Generator if background_turns is None else SteppedGenerator
     generator = kind(group, StopSignals(), EngineSettings.of(config, "hf"))
     generator.turns = background_turns
-    start = read_snapshot(checkpoint, config, rows) if checkpoint else Snapshot()
-    return Scheduler(
-        config.mode,
-        RunLength(len(rows), config.data.train_batch_size, config.trainer),
-        build_curriculum(config, rows, start),
-        environment_of(config, rows, InstantRewards()),
-        generator,
-        weight_version=lambda: group.version,
-        snapshot=start,
+    rows = rows if isinstance(rows, dict) else {"": rows}
+    mixed = MixedRows({name: rows[name] for name in config.by_environment})
+    start = starting_snapshot(
+        checkpoint, config, mixed, {}, dict.fromkeys(mixed.by_environment, ())
     )
+    curricula, environments = {}, {}
+    for name, own in config.by_environment.items():
+        own_rows = mixed.by_environment[name]
+        own_rows.membership = own.membership
+        curricula[name] = build_curriculum(own, own_rows, own_snapshot(start, name))
+        environments[name] = environment_of(own, own_rows, InstantRewards())
+    length = RunLength(len(mixed), config.data.train_batch_size, config.trainer)
+    return Scheduler(
+        config, length, curricula, environments, generator, lambda: group.version, start
+    )
+
+
+def stored(snapshot, folder):
+    """Return a checkpoint that holds only this snapshot."""
+    snapshot.write(folder)
+    progress = Progress.of(json.loads(json.dumps(dataclasses.asdict(snapshot.progress))))
+    return Checkpoint(folder, CheckpointRecord("run", progress, {}, {}, {}))

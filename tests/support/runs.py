@@ -25,6 +25,9 @@ class Prompts:
             "a.jsonl, row 1", [{"role": "user", "content": "question"}], "sums", {"target": 7}, {}
         )
 
+    def of(self, prompt):
+        return self
+
     def row_in_data(self, row):
         return row
 

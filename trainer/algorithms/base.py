@@ -17,13 +17,14 @@ from trainer.algorithms.roles import actor_role, reward_model_role
 from trainer.cluster.generator import Generator
 from trainer.cluster.model import Model
 from trainer.cluster.models import Models
-from trainer.curriculum.base import Curriculum
+from trainer.curriculum.base import Curricula
 from trainer.curriculum.order import RunLength
+from trainer.data.mixed_rows import MixedRows
 from trainer.data.prompts import PromptSet
-from trainer.episodes.environment import Environment
+from trainer.episodes.environment import Environment, reward_role_names
 from trainer.episodes.scheduler import Scheduler
 from trainer.episodes.source import Source
-from trainer.evaluation.validation import validate_by_sampling
+from trainer.evaluation.validation import held_out, validate_by_sampling
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import Metrics
@@ -39,13 +40,13 @@ class Setup:
     """What a run has loaded and started, apart from its models."""
 
     config: Config
-    training_rows: PromptSet
-    validation_rows: PromptSet
+    training_rows: MixedRows
+    validation_rows: MixedRows
     folder: RunFolder
     loggers: LoggerGroup
     generator: Generator
-    """This and the environment are None in a run that does not sample."""
-    environment: Environment
+    """It is None in a run that does not sample, which has no environments either."""
+    environments: dict[str, Environment]
 
     @property
     def length(self) -> RunLength:
@@ -94,9 +95,8 @@ class Algorithm(ABC):
         roles = cls.roles(config)
         if config.trainer.val_only:
             roles = {ACTOR_ROLE: roles[ACTOR_ROLE]}
-        reward_model = config.reward.reward_model
-        if reward_model.enable and not reward_model.url and config.needs_engine:
-            roles["reward"] = reward_model_role(config)
+        for environment, name in reward_role_names(config).items():
+            roles.setdefault(name, reward_model_role(config.by_environment[environment]))
         return {name: replace(role, has_images=config.has_images) for name, role in roles.items()}
 
     @classmethod
@@ -123,7 +123,7 @@ class Algorithm(ABC):
         """
 
     @abstractmethod
-    def source(self, setup: Setup, curriculum: Curriculum, start: Snapshot) -> Source:
+    def source(self, setup: Setup, curricula: Curricula, start: Snapshot) -> Source:
         """Return the source of its batches, which goes on from `start`."""
 
     def prepare(self, batch: Batch, setup: Setup, meter: Meter) -> Batch:
@@ -156,21 +156,20 @@ class OnlineAlgorithm(Algorithm):
         super().__init__(config, models)
         self._lowest_in_validation: dict[str, Metrics] = {}
 
-    def source(self, setup: Setup, curriculum: Curriculum, start: Snapshot) -> Source:
+    def source(self, setup: Setup, curricula: Curricula, start: Snapshot) -> Source:
         return Scheduler(
-            setup.config.mode,
+            setup.config,
             setup.length,
-            curriculum,
-            setup.environment,
+            curricula,
+            setup.environments,
             setup.generator,
             lambda: self.actor.version,
             start,
         )
 
     def validate(self, setup: Setup, step: int) -> Metrics:
-        sampling = setup.config.rollout.val_kwargs
         return validate_by_sampling(
-            setup.environment.for_evaluation(setup.validation_rows, sampling),
+            held_out(setup.environments, setup.validation_rows, setup.config),
             setup.generator,
             step,
             setup.folder.trainer_config,

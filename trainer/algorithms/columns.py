@@ -7,7 +7,7 @@ import numpy as np
 
 from config.errors import StopError, suggestion
 from config.schema import Config
-from rollout.batch import Array, Batch, objects
+from rollout.batch import Array, Batch, Prompt, objects
 from tandem_internal.json_values import to_json_value
 from tandem_internal.registry import Registry
 from trainer.algorithms.advantages import ESTIMATORS
@@ -31,13 +31,13 @@ def needs_reference(config: Config) -> bool:
 
 
 def with_data_columns(
-    batch: Batch, names: Iterable[str], extra_info_of: Callable[[int], dict[str, object]]
+    batch: Batch, names: Iterable[str], extra_info_of: Callable[[Prompt], dict[str, object]]
 ) -> Batch:
     """Take from the rows' data those of the columns that no plugin or reward gives."""
     wanted = [name for name in names if name not in COLUMNS and name not in batch.extras]
     if not wanted:
         return batch
-    infos = {group_id: extra_info_of(prompt.row) for group_id, prompt in batch.prompts.items()}
+    infos = {group_id: extra_info_of(prompt) for group_id, prompt in batch.prompts.items()}
     found = [name for name in wanted if any(name in info for info in infos.values())]
     columns = {
         name: objects(

@@ -31,6 +31,7 @@ from trainer.algorithms.registry import register_algorithm
 from trainer.cluster.models import Models
 from trainer.data.encoding import truncate
 from trainer.data.examples import Example
+from trainer.data.mixed_rows import MixedRows
 from trainer.data.prompts import PromptSet
 from trainer.monitoring.health import STEPS_IN_A_ROW, Symptoms
 from trainer.monitoring.meter import Meter
@@ -137,7 +138,7 @@ class Hint(NamedTuple):
 
 
 def add_teacher_prompts(
-    batch: Batch, rows: PromptSet, config: DistillationConfig, context: int | None, meter: Meter
+    batch: Batch, rows: MixedRows, config: DistillationConfig, context: int | None, meter: Meter
 ) -> Batch:
     """Give each row a prompt with its hint, or an empty one. `context` is the model's window."""
     succeeded = batch.scores >= config.success_reward_threshold
@@ -152,11 +153,16 @@ def add_teacher_prompts(
     limit = config.max_reprompt_len
     if context:
         limit = min(limit, context - int(batch.lengths.max()))
-    examples = {
-        hint: _reprompted(rows, batch.prompts[hint.group_id].row, hint, config)
-        for hint in dict.fromkeys(given)
-    }
-    whole = dict(zip(examples, rows.encoder.encode(list(examples.values())), strict=True))
+    examples: dict[Hint, Example] = {}
+    whole: dict[Hint, list[int]] = {}
+    for name, own_rows in rows.by_environment.items():
+        own = {
+            hint: _reprompted(own_rows, prompt.row, hint, config)
+            for hint in dict.fromkeys(given)
+            if (prompt := batch.prompts[hint.group_id]).environment == name
+        }
+        examples |= own
+        whole |= zip(own, own_rows.encoder.encode(list(own.values())), strict=True)
     prompts = {}
     for hint, ids in whole.items():
         student_ids = batch.prompts[hint.group_id].token_ids.tolist()

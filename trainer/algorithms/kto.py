@@ -39,7 +39,7 @@ class Kto(SupervisedAlgorithm):
 
     def use_starting_weights(self, setup: Setup, start: Progress) -> None:
         if len(setup.training_rows):
-            self._check_balance(setup.training_rows)
+            self._check_balance(setup.training_rows.first)
         self._reference.compute(setup, start, self._mismatched)
 
     def forward_backward(self, batch: Batch, meter: Meter) -> Pass:

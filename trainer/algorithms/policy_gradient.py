@@ -46,7 +46,7 @@ class PolicyGradient(OnlineAlgorithm):
         self._algorithm = config.algorithm
         self._settings = config.actor
         self._correction = config.correction
-        self._group_size = config.rollout.n
+        self._group_size = config.widest.rollout.n
         self._critic_warmup = config.trainer.critic_warmup
         self._estimator = ESTIMATORS[config.algorithm.adv_estimator]
         self._policy_loss = chosen_loss(config.actor, config.correction)
@@ -79,13 +79,19 @@ class PolicyGradient(OnlineAlgorithm):
     def prepare(self, episodes: Batch, setup: Setup, meter: Meter) -> Batch:
         declared = [*self._estimator.columns, *self._policy_loss.columns]
         rows = setup.training_rows
-        episodes = with_data_columns(episodes, declared, lambda row: rows[row].extra_info)
+        episodes = with_data_columns(
+            episodes, declared, lambda one: rows.of(one)[one.row].extra_info
+        )
         if not self._estimator.needs_greedy_baseline:
             return episodes
-        groups = {group_id: prompt.row for group_id, prompt in episodes.prompts.items()}
-        greedy = setup.environment.for_evaluation(rows, SamplingConfig(temperature=0))
-        scored = greedy.sample(setup.generator, groups, meter, phase="gen_max")
-        baselines = scored.scores[np.searchsorted(scored.groups, episodes.groups)]
+        baselines = np.zeros(len(episodes))
+        for environment in setup.environments.values():
+            if len(own := environment.own_part(episodes)):
+                groups = {group_id: prompt.row for group_id, prompt in own.prompts.items()}
+                greedy = environment.for_evaluation(environment.rows, SamplingConfig(temperature=0))
+                scored = greedy.sample(setup.generator, groups, meter, phase="gen_max")
+                is_own = np.isin(episodes.groups, own.groups)
+                baselines[is_own] = scored.scores[np.searchsorted(scored.groups, own.groups)]
         # Where the baseline's reward has failed, the response is its own, and teaches nothing.
         baselines = np.where(np.isnan(baselines), episodes.scores, baselines)
         return episodes.with_columns(baselines=baselines)

@@ -14,6 +14,7 @@ from config.schema import (
     ROLLOUT,
     Config,
 )
+from config.schema.environments import key_in
 from workers.roles import Role, RoleKeys, Roles
 
 ACTOR_KEYS = RoleKeys(
@@ -76,4 +77,5 @@ def critic_role(config: Config) -> Role:
 def reward_model_role(config: Config) -> Role:
     """Declare a frozen sequence classifier that scores responses."""
     settings = config.reward.reward_model
-    return Role("reward", settings.model, settings.fsdp_config, REWARD_MODEL_KEYS)
+    keys = REWARD_MODEL_KEYS._replace(path=key_in(config.membership.name, REWARD_MODEL_KEYS.path))
+    return Role("reward", settings.model, settings.fsdp_config, keys)

@@ -94,15 +94,15 @@ def _coming_batches(
     """
     config, size = setup.config, setup.config.data.train_batch_size
     held_out = in_batches(len(setup.validation_rows), size)
-    work = [(cast(GivenRows, setup.validation_rows), rows) for rows in held_out]
+    work = [(cast(GivenRows, setup.validation_rows.first), rows) for rows in held_out]
     if config.trainer.val_only:
         return work
-    order = Order(setup.training_rows, config.data, config.trainer, 1, start)
+    order = Order(setup.training_rows.first, config.data, config.trainer, 1, start)
     seen: set[int] = set()
     for step in range(start.step + 1, setup.length.total_steps + 1):
         rows = [group.row for group in order.draw(size, step)]
         if with_repeats or not seen.issuperset(rows):
-            work.append((cast(GivenRows, setup.training_rows), rows))
+            work.append((cast(GivenRows, setup.training_rows.first), rows))
             seen.update(rows)
     return work
 

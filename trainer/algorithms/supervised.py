@@ -10,7 +10,7 @@ from trainer.algorithms.base import Algorithm, Schedule, Setup
 from trainer.cluster.models import Models
 from trainer.cluster.update_metrics import Pass, token_metrics
 from trainer.console.bars import bar
-from trainer.curriculum.base import Curriculum
+from trainer.curriculum.base import Curricula, Curriculum
 from trainer.episodes.source import Source
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import Metrics, source_shares
@@ -40,8 +40,9 @@ class SupervisedAlgorithm(Algorithm):
     def forward_backward(self, batch: Batch, meter: Meter) -> Pass:
         """Add the batch's gradient."""
 
-    def source(self, setup: Setup, curriculum: Curriculum, start: Snapshot) -> Source:
-        return RowSource(cast(GivenRows, setup.training_rows), curriculum, self.batch_size, start)
+    def source(self, setup: Setup, curricula: Curricula, start: Snapshot) -> Source:
+        [curriculum], rows = curricula.values(), cast(GivenRows, setup.training_rows.first)
+        return RowSource(rows, curriculum, self.batch_size, start)
 
     def learn(self, batch: Batch, schedule: Schedule, meter: Meter) -> None:
         self.update_actor(batch, schedule.learning_rate(self.actor), meter)
@@ -58,7 +59,7 @@ class SupervisedAlgorithm(Algorithm):
         meter["train/time(s)"] = meter["timing_s/update_actor"]
 
     def validation_batches(self, setup: Setup) -> Iterator[Batch]:
-        rows = setup.validation_rows
+        rows = setup.validation_rows.first
         with bar("validation", recurs=True) as show:
             for numbers in in_batches(len(rows), self.batch_size):
                 self.models.stop.check()

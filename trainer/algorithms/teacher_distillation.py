@@ -25,7 +25,7 @@ from trainer.algorithms.roles import REFERENCE_KEYS
 from trainer.cluster.models import Models
 from trainer.console.bars import bar
 from trainer.console.findings import failures_of
-from trainer.curriculum.base import Curriculum
+from trainer.curriculum.base import Curricula
 from trainer.data.examples import Example
 from trainer.data.prompts import PromptSet
 from trainer.episodes.source import Source
@@ -152,9 +152,9 @@ class TeacherDistillation(PolicyGradient):
         if not all(map(routing.teacher_of, _keys_in(saved))):
             yield f"rows whose {routing.column} is not stored, or is the key of no teacher"
 
-    def source(self, setup: Setup, curriculum: Curriculum, start: Snapshot) -> Source:
-        watched = replace(setup.environment, watcher=self)
-        return super().source(replace(setup, environment=watched), curriculum, start)
+    def source(self, setup: Setup, curricula: Curricula, start: Snapshot) -> Source:
+        watched = {name: replace(own, watcher=self) for name, own in setup.environments.items()}
+        return super().source(replace(setup, environments=watched), curricula, start)
 
     def episodes_ended(self, ended: Batch, examples: Mapping[int, Example]) -> None:
         """Let the served teachers start. During an update, the scheduler's thread calls this."""

@@ -1,11 +1,13 @@
 """Load what a launch reads before it needs a device: the tokenizer and the data."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 
 from config.errors import RunError, UserError, raise_problems, suggestion
 from config.findings import Finding
 from config.schema import ACTOR_ROLE, Config, DataConfig, RewardConfig
+from reward.client import RewardClient
 from reward.scorers import SCORERS, code, scorer_for
 from rollout.tokenizer import Tokenizer
 from trainer.algorithms.registry import roles_of
@@ -15,17 +17,19 @@ from trainer.data.prompts import PromptSet
 from trainer.data.splits import load_splits
 
 SOURCES_SHOWN = 5
+RewardClients = dict[str, RewardClient]
+"""The processes that score each environment's episodes, by its name."""
 
 
 @dataclass
 class Inputs:
-    """The tokenizer, and the training and validation rows.
+    """The tokenizer, and each environment's training and validation rows.
 
-    What cannot be loaded is None, and has a failure.
+    What cannot be loaded is missing, and has a failure.
     """
 
     tokenizer: Tokenizer | None = None
-    splits: tuple[PromptSet, PromptSet] | None = None
+    splits: dict[str, tuple[PromptSet, PromptSet]] = field(default_factory=dict)
     model_failures: list[Finding] = field(default_factory=list)
     data_failures: list[Finding] = field(default_factory=list)
 
@@ -40,12 +44,28 @@ def load_inputs(config: Config) -> Inputs:
         inputs.tokenizer = roles_of(config)[ACTOR_ROLE].tokenizer()
     except (UserError, RunError) as error:
         inputs.model_failures = failures_of("model", error)
-    try:
-        raise_problems(_file_problems(config.data))
-        inputs.splits = load_splits(config, inputs.tokenizer) if inputs.tokenizer else None
-    except (UserError, RunError) as error:
-        inputs.data_failures = failures_of("data", error)
+    for name, own in config.by_environment.items():
+        try:
+            raise_problems(_file_problems(own.data))
+            if inputs.tokenizer:
+                inputs.splits[name] = load_splits(own, inputs.tokenizer)
+        except (UserError, RunError) as error:
+            inputs.data_failures += about(own, failures_of("data", error))
     return inputs
+
+
+def about(environment: Config, findings: Iterable[Finding]) -> Iterator[Finding]:
+    """Yield the findings with the name of the environment that they concern."""
+    return (replace(one, text=environment.membership.about(one.text)) for one in findings)
+
+
+@contextmanager
+def start_reward_clients(config: Config) -> Iterator[RewardClients]:
+    with ExitStack() as stack:
+        yield {
+            name: stack.enter_context(RewardClient(own.reward, idle=config.supervised))
+            for name, own in config.by_environment.items()
+        }
 
 
 def _file_problems(config: DataConfig) -> Iterator[str]:

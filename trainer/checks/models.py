@@ -44,6 +44,11 @@ def model_problems(config: Config, roles: Roles, tokenizer: Tokenizer) -> Iterat
         yield from _sequence_parallel_problems(name, role)
         if asks_for_experts(config, role):
             yield from expert_problems(config, roles, name, _meta_model(name, role))
+    if config.has_several_temperatures and not _has_linear_head(roles[ACTOR_ROLE]):
+        yield (
+            f"This model's head has a bias or a soft cap, so all environments must share "
+            f"{ROLLOUT}.temperature. Set it only for the run."
+        )
     length, window = config.context_length, context_window(text)
     if window and length > window:
         limit = (
@@ -112,6 +117,11 @@ def _vocabulary_problems(name: str, role: Role, tokenizer: Tokenizer) -> Iterato
             f"such as {min(differing, key=actor_ids.get)!r}. Choose a {name} with the same "
             "vocabulary."
         )
+
+
+def _has_linear_head(actor: Role) -> bool:
+    has_cap = getattr(actor.architecture().get_text_config(), "final_logit_softcapping", None)
+    return not has_cap and _meta_model(ACTOR_ROLE, actor).get_output_embeddings().bias is None
 
 
 def _score_head_problems(name: str, role: Role) -> Iterator[str]:

@@ -3,10 +3,12 @@
 They judge inputs that have been loaded already, and build nothing for the run.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import suppress
 
+from config.checks.environments import in_each_environment
 from config.findings import Finding, findings_for
 from config.schema import ACTOR_ROLE, Config
 from reward.client import RewardClient
@@ -15,7 +17,7 @@ from rollout.models.hub import require_hub
 from rollout.tokenizer import Tokenizer
 from trainer.algorithms.registry import algorithm_class, roles_of
 from trainer.checks.agents import agent_findings
-from trainer.checks.inputs import Inputs, load_inputs
+from trainer.checks.inputs import Inputs, RewardClients, about, load_inputs
 from trainer.checks.installation import package_findings
 from trainer.checks.models import adapter_findings, measure, model_problems, override_findings
 from trainer.checks.output import ParameterCounts, folder_finding
@@ -27,6 +29,7 @@ from trainer.cluster.precision import precision_problems
 from trainer.console.findings import report_findings, run_check
 from trainer.curriculum.order import Order
 from trainer.curriculum.sampler import UserSampler
+from trainer.data.mixed_rows import MixedRows, mixed_splits
 from trainer.data.prompts import PromptSet, has_images
 from trainer.storage.checkpoint import Progress
 from workers.roles import Role, Roles, distinct_roles
@@ -37,26 +40,37 @@ ROUND_TRIP_TEXT = "What is two plus 2.5?\n    It is 4.5, Ann."
 DOCTORS_WAIT_S = 5.0
 
 
-def checked_inputs(config: Config, reward_client: RewardClient) -> tuple[PromptSet, PromptSet]:
-    """Load the training and validation rows, and raise unless every check passes."""
+def checked_inputs(
+    config: Config, reward_clients: RewardClients
+) -> tuple[Config, MixedRows, MixedRows]:
+    """Load the training and validation rows, and raise unless every check passes.
+
+    The config is returned with what the rows say about it.
+    """
     inputs = load_inputs(config)
-    report_findings(preflight(config, inputs, reward_client, is_launch=True), shown=("data",))
-    assert inputs.splits
-    return inputs.splits
+    report_findings(preflight(config, inputs, reward_clients, is_launch=True), shown=("data",))
+    training, validation = mixed_splits(inputs.splits)
+    from_data = algorithm_class(config).settings_from_data(training.first)
+    return with_images_known(config, inputs).with_values(from_data), training, validation
+
+
+def with_images_known(config: Config, inputs: Inputs) -> Config:
+    prompt_sets = itertools.chain(*inputs.splits.values())
+    return config.with_values({"has_images": has_images(config, prompt_sets)})
 
 
 def preflight(
-    config: Config, inputs: Inputs, reward_client: RewardClient, is_launch: bool = False
+    config: Config, inputs: Inputs, reward_clients: RewardClients, is_launch: bool = False
 ) -> Iterator[Finding]:
     """Run every check whose inputs could be loaded. No weights are downloaded."""
-    tokenizer, splits = inputs.tokenizer, inputs.splits
-    config = config.with_values({"has_images": bool(splits and has_images(config, *splits))})
+    tokenizer, config = inputs.tokenizer, with_images_known(config, inputs)
     roles = roles_of(config)
     sizes: dict[str, ParameterCounts] = {}
     yield from package_findings()
     # A cluster's nodes may have vLLM where the driver does not. They are asked later.
     has_vllm = joins_a_cluster(config) or has_vllm_for(config.trainer.device)
-    yield from (Finding("engine", "fail", problem) for problem in engine_problems(config, has_vllm))
+    problems = in_each_environment(config, lambda own: engine_problems(own, has_vllm))
+    yield from (Finding("engine", "fail", problem) for problem in problems)
     yield from inputs.model_failures
     if tokenizer:
         yield from run_check("model", _model_findings(config, roles, tokenizer, sizes))
@@ -64,6 +78,18 @@ def preflight(
             yield from run_check("engine", _vllm_findings(config, roles[ACTOR_ROLE]))
         yield from run_check("weights", _weight_findings(roles))
     yield from inputs.data_failures
+    for name, own in config.by_environment.items():
+        splits = inputs.splits.get(name)
+        yield from about(own, _environment_findings(own, splits, reward_clients[name], is_launch))
+    yield folder_finding(config, roles, {} if config.trainer.val_only else sizes)
+
+
+def _environment_findings(
+    config: Config,
+    splits: tuple[PromptSet, PromptSet] | None,
+    reward_client: RewardClient,
+    is_launch: bool,
+) -> Iterator[Finding]:
     if splits:
         yield from run_check("data", _data_findings(config, *splits, is_launch))
     if not config.supervised:
@@ -74,10 +100,9 @@ def preflight(
     wait_s = math.inf if is_launch else DOCTORS_WAIT_S
     if config.reward.reward_model.is_served and config.needs_engine:
         yield from run_check("reward", reward_server_findings(config, wait_s))
-    if tokenizer and splits and not config.trainer.val_only:
-        own = algorithm_class(config).findings(config, tokenizer, splits[0], wait_s)
+    if splits and config.trains:
+        own = algorithm_class(config).findings(config, splits[0].tokenizer, splits[0], wait_s)
         yield from run_check("algorithm", own)
-    yield folder_finding(config, roles, {} if config.trainer.val_only else sizes)
 
 
 def _model_findings(
@@ -147,7 +172,7 @@ def _data_findings(
     yield from run_check(
         "agents", agent_findings(config, training.encoder.tools, training.tokenizer, is_launch)
     )
-    if not config.trainer.val_only:
+    if config.trains:
         order = Order(training, config.data, config.trainer, config.rollout.n, Progress())
         if config.data.sampler.class_path and not is_launch:
             UserSampler(order, training, config.data).draw(config.data.train_batch_size, step=1)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from config.checks.conflicts import conflicts
+from config.checks.environments import in_each_environment, notes_of_each
 from config.checks.no_effect import Rule, without_effect
 from config.compat.older_names import changed_defaults
 from config.errors import UserError, suggestion
@@ -29,6 +30,24 @@ def setting_problems(config: Config) -> Iterator[str]:
     except UserError as error:
         yield from error.problems
         return
+    yield from in_each_environment(config, _name_problems)
+    if config.algorithm.adv_estimator in ESTIMATORS:
+        yield from _lone_response_problems(config)
+
+
+def _lone_response_problems(config: Config) -> Iterator[str]:
+    """Beside larger groups, a lone response counts as one whose siblings have all failed."""
+    trained = [own for own in config.by_environment.values() if own.trains]
+    estimator = config.algorithm.adv_estimator
+    compares = config.reads_advantages and ESTIMATORS[estimator].compares_responses
+    if compares and config.widest.rollout.n > 1:
+        for own in (own for own in trained if own.rollout.n == 1):
+            yield own.membership.about(
+                f"{estimator} compares a prompt's responses. Set {ROLLOUT}.n to 2 or more."
+            )
+
+
+def _name_problems(config: Config) -> Iterator[str]:
     named = [
         ("algorithm.adv_estimator", config.algorithm.adv_estimator, list(ESTIMATORS)),
         (f"{ACTOR}.policy_loss.loss_mode", config.actor.policy_loss.loss_mode, list(POLICY_LOSSES)),
@@ -72,7 +91,7 @@ def _estimator_problems(config: Config) -> Iterator[str]:
             f"{choice} reads no advantages, so the work of algorithm.adv_estimator={estimator} is "
             "wasted. Use grpo."
         )
-    if estimator == "grpo_passk" and config.rollout.n < 2:
+    if estimator == "grpo_passk" and config.rollout.n < 2 and config.membership.share.fraction:
         yield f"grpo_passk compares a prompt's responses. Set {ROLLOUT}.n to 2 or more sequences."
     if estimator == "gdpo":
         yield from _gdpo_problems(config)
@@ -99,10 +118,15 @@ def _gdpo_problems(config: Config) -> Iterator[str]:
 
 def setting_notes(config: Config) -> Iterator[str]:
     """Yield what the user should know about a config that can run."""
+    return notes_of_each(config, _notes_of_one)
+
+
+def _notes_of_one(config: Config) -> Iterator[str]:
     yield from without_effect(config, list(_algorithm_rules(config)), needs_reference(config))
     yield from changed_defaults(config)
     estimator = ESTIMATORS[config.algorithm.adv_estimator]
-    if config.reads_advantages and estimator.compares_responses and config.rollout.n == 1:
+    compares = config.reads_advantages and estimator.compares_responses
+    if compares and config.rollout.n == 1 and config.membership.share.fraction:
         yield (
             f"With one response per prompt, {config.algorithm.adv_estimator} has no baseline. "
             f"Raise {ROLLOUT}.n."

@@ -49,9 +49,9 @@ class Generator:
         self._work: Callable[[], None] | None = None
         self._working: Future[None] | None = None
 
-    def start_agents(self, agents: ServiceSettings) -> None:
-        """Have every replica run its episodes in an agent loop from now on."""
-        self._group.start_agents(agents)
+    def start_agents(self, agents: ServiceSettings, environment: str = "") -> None:
+        """Have every replica run an environment's episodes in an agent loop from now on."""
+        self._group.start_agents(agents, environment)
 
     def check_alive(self) -> None:
         """Raise if a stop signal has come, or if a worker has died while the driver was scoring."""

@@ -94,6 +94,8 @@ class Rollout:
         """The groups that no replica has yet, the oldest first."""
         self._shares: dict[Replica, _Share] = defaultdict(_Share)
         self._most_per_replica = math.inf
+        self._may_wait = False
+        """Whether episodes may wait for a tool or for their turn, and then take no room."""
         self._is_paused = True
         self._work = EngineWork()
         self._step_began_at = time.monotonic()
@@ -113,13 +115,14 @@ class Rollout:
                 self._shares[replica].add(episodes[start:end])
             return
         self._queue += _by_group(episodes)
+        self._may_wait |= any(one.row is not None or one.most_at_once for one in episodes)
         if replicas > 1 and not self._refills:
             # Half are held back for the replicas that turn out to be quick.
             assigned = sum(len(share.episodes) for share in self._shares.values())
             total = assigned + sum(map(len, self._queue))
             self._most_per_replica = min(most_running, math.ceil(total / replicas / 2))
-        elif replicas > 1 and not self._config.has_agents:  # An agent that waits takes no room.
-            self._most_per_replica = WITH_RESERVE * most_running
+        elif replicas > 1:
+            self._most_per_replica = math.inf if self._may_wait else WITH_RESERVE * most_running
 
     def cancel(self, group_ids: Collection[int]) -> None:
         self._queue = deque(one for one in self._queue if one[0].prompt.group_id not in group_ids)

@@ -48,7 +48,7 @@ class SeparateGenerator(Generator):
         self._start = start
         # The trainer must give a link up before the driver takes its wait for a hang.
         self._link_timeout_s = min(config.probe_timeout_s, config.stall_timeout_s / 2)
-        self._agents: ServiceSettings | None = None
+        self._agents: dict[str, ServiceSettings] = {}
         self._version: int | None = None
         self._current: set[Replica] = set()
         """The replicas that have the weights of that version."""
@@ -67,9 +67,9 @@ class SeparateGenerator(Generator):
         for future in as_completed(self._starting.values()):
             future.result()
 
-    def start_agents(self, agents: ServiceSettings) -> None:
-        self._agents = agents
-        self._finish(_call_all(self._replicas, "start_agents", agents))
+    def start_agents(self, agents: ServiceSettings, environment: str = "") -> None:
+        self._agents[environment] = agents
+        self._finish(_call_all(self._replicas, "start_agents", agents, environment))
 
     def close(self) -> None:
         """Stop all replicas.
@@ -168,8 +168,9 @@ class SeparateGenerator(Generator):
 
         All ranks gather all weights, so any can send them.
         """
-        if self._agents:
-            replicas = list(self._finish(_call_all(replicas, "start_agents", self._agents)))
+        for environment, agents in self._agents.items():
+            calls = _call_all(replicas, "start_agents", agents, environment)
+            replicas = list(self._finish(calls))
         if not replicas:
             return
         ranks = self._group.world_size

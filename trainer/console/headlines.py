@@ -34,7 +34,7 @@ def validation_headlines(names: Iterable[str]) -> dict[str, str]:
     return {
         name: name.partition("/")[2]
         for name in names
-        if name in ("val/loss", "val/accuracy")
+        if name in ("val/loss", "val/accuracy", "val-core/mean")
         or (name.startswith("val-core/") and name.rpartition("/")[2].startswith("mean@"))
     }
 

@@ -1,12 +1,12 @@
 """What a source of batches asks of whatever chooses its prompts.
 
-- A group's id is the number of prompts whose turn came before it. Seeds derive from it.
+- A group's id counts its environment's prompts from that one's first id. Seeds derive from it.
 - A group is judged each time that all its episodes have scores. It is released when it leaves the
   buffer, unless it became too old before it was scored.
 - A curriculum only decides. It starts nothing, and changes no group once it has handed it out.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -81,6 +81,7 @@ class Demand(NamedTuple):
     """How many more groups could still be trained in time."""
     lacking: int
     """How many more groups the current step needs."""
+    step: int
 
 
 class Verdict(NamedTuple):
@@ -115,13 +116,17 @@ class Curriculum:
         """Learn from a scored group that has left the buffer, whether or not it is trained on."""
         self.inner.release(group, step)
 
-    def end_step(self, batch: Batch, surplus: int) -> Metrics:
+    def end_step(self, batch: Batch, surplus: int, step: int) -> Metrics:
         """Return the step's metrics. `surplus` groups were kept, and did not fit its batch."""
-        return self.inner.end_step(batch, surplus)
+        return self.inner.end_step(batch, surplus, step)
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resumed run needs, as arguments of `Snapshot.of`."""
         return self.inner.state_dict()
+
+
+Curricula = Mapping[str, Curriculum]
+"""The curriculum of each environment that trains, by its name."""
 
 
 def known(scores: Array) -> Array:

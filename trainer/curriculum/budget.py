@@ -84,7 +84,7 @@ class RolloutBudget(Curriculum):
         if not self._mode.in_rounds or self.inner.has_given_up:
             return self.inner.wanted(demand)
         expected = sum(self._chances.get(group, 1) for group in demand.held)
-        missing = max(0, self._mode.batch_size - expected)
+        missing = max(0, self._mode.size_of(demand.step) - expected)
         share = self._signal_share()
         # A few more than expected cost less than another round.
         spare = (1 - share) * math.sqrt(missing) / 2
@@ -112,7 +112,7 @@ class RolloutBudget(Curriculum):
         with_signal = set(filter(self.inner.has_signal, groups))
         small = [group for group in groups if group.size < self._full_size]
         complete = with_signal.difference(small)
-        lacking = self._mode.batch_size - len(complete) - (len(held) - len(groups))
+        lacking = self._mode.size_of(step) - len(complete) - (len(held) - len(groups))
         if not self._mode.in_rounds:
             lacking = len(small)  # A later step can use all that this one does not.
         for group in groups:
@@ -140,11 +140,11 @@ class RolloutBudget(Curriculum):
         self._update_averages(group, scores, step)
         self._memory.record(group.row, step, scores)
 
-    def end_step(self, batch: Batch, surplus: int) -> Metrics:
+    def end_step(self, batch: Batch, surplus: int, step: int) -> Metrics:
         counts = self._counts
         unsampled = self._full_size * (counts["groups"] + counts["skipped"]) - counts["responses"]
         saved_tokens = unsampled * counts["tokens"] / max(1, counts["responses"])
-        metrics = self.inner.end_step(batch, surplus) | {
+        metrics = self.inner.end_step(batch, surplus, step) | {
             "rollout_budget/trained_score": known(batch.scores).mean(),
             "rollout_budget/generated_tokens": counts["tokens"],
             "rollout_budget/saved_tokens": round(saved_tokens),

@@ -39,7 +39,8 @@ class Filter(Curriculum):
             return self.inner.wanted(demand)
         kept = sum(group.state is State.SCORED for group in demand.held)
         in_this_round = len(demand.held) - kept
-        return max(0, self._mode.round_size - in_this_round) if kept < self._mode.batch_size else 0
+        is_short = kept < self._mode.size_of(demand.step)
+        return max(0, self._mode.round_size - in_this_round) if is_short else 0
 
     def judge(self, groups: list[Group], held: Collection[Group], step: int) -> Verdict:
         dropped = [group for group in groups if not self.has_signal(group)]
@@ -51,7 +52,7 @@ class Filter(Curriculum):
             self._latest_scores = known(np.concatenate([one.scored.scores for one in groups]))
         return Verdict(dropped, grown={})
 
-    def end_step(self, batch: Batch, surplus: int) -> Metrics:
+    def end_step(self, batch: Batch, surplus: int, step: int) -> Metrics:
         """Raise if the step has found no group with signal, and warn if too few."""
         judged = self._counts["judged"]
         dropped = self._counts["dropped"]
@@ -65,12 +66,12 @@ class Filter(Curriculum):
                 f"all responses scored the same{lately}. Check the reward function and the "
                 "responses' length, or use data that the model sometimes solves."
             )
-        if len(batch.prompts) < self._mode.batch_size:
+        if len(batch.prompts) < (size := self._mode.size_of(step)):
             log.warning(
                 f"{self._config.filter_key}: {rounds} round(s) gave only {len(batch.prompts)} of "
-                f"{self._mode.batch_size} prompts with signal; this step trains on those."
+                f"{size} prompts with signal; this step trains on those."
             )
-        return self.inner.end_step(batch, surplus) | {
+        return self.inner.end_step(batch, surplus, step) | {
             "train/num_gen_batches": rounds,
             "train/filtered_groups_ratio": dropped / max(judged, 1),
             "training/filter_groups/evicted_samples": dropped,

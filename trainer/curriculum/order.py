@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
@@ -72,7 +73,12 @@ class Order(Curriculum):
     ) -> None:
         self._rows = rows
         self._data = data
-        self._length = RunLength(len(rows), data.train_batch_size, trainer)
+        # One of several environments repeats its rows for as long as the run wants them.
+        self._epoch_prompts, self._total_prompts = len(rows), sys.maxsize
+        if not rows.membership.name:
+            length = RunLength(len(rows), data.train_batch_size, trainer)
+            self._epoch_prompts, self._total_prompts = length.epoch_prompts, length.total_prompts
+        self._first_id = start.first_id
         self._group_size = group_size
         self._drawn = start.prompts_drawn
         self._mixture = Mixture(rows.data_sets(), data, start) if data.train_weights else None
@@ -81,11 +87,12 @@ class Order(Curriculum):
 
     def wanted(self, demand: Demand) -> int:
         # Once the last epoch is over, prompts are drawn only to fill this step's batch.
-        left = self._length.total_prompts - self._drawn
+        left = self._total_prompts - self._drawn
         return min(demand.room, max(left, demand.lacking))
 
     def draw(self, count: int, step: int) -> list[Group]:
-        group_ids = range(self._drawn, self._drawn + count)
+        next_id = self._first_id + self._drawn
+        group_ids = range(next_id, next_id + count)
         self._drawn += count
         return [Group(key, self.row(key), self._group_size, step) for key in group_ids]
 
@@ -96,7 +103,7 @@ class Order(Curriculum):
         for source in self._rows.source_names([group.row]) or ():
             self._scores_by_source[source].append(known(group.scored.scores))
 
-    def end_step(self, batch: Batch, surplus: int) -> Metrics:
+    def end_step(self, batch: Batch, surplus: int, step: int) -> Metrics:
         metrics = {}
         for source, groups in list(self._scores_by_source.items())[:MOST_SOURCES]:
             # A lone response is compared with its source's others.
@@ -109,18 +116,19 @@ class Order(Curriculum):
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "first_id": self._first_id,
             "prompts_drawn": self._drawn,
             "mixture_draws": self._mixture.draws(self._drawn) if self._mixture else [],
         }
 
     def row(self, group_id: int) -> int:
         """Return the row that a group id stands for."""
-        epoch, position = divmod(group_id, self._length.epoch_prompts)
+        epoch, position = divmod(group_id - self._first_id, self._epoch_prompts)
         return int(self._rows_of(epoch)[position])
 
     def _shuffled(self, epoch: int) -> Array:
         if self._mixture:
-            count = self._length.epoch_prompts
+            count = self._epoch_prompts
             return self._mixture.rows(epoch * count, count)
         if not self._data.shuffle:
             return np.arange(len(self._rows))

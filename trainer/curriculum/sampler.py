@@ -76,14 +76,14 @@ class UserSampler(Curriculum):
         self.inner.release(group, step)
         self._scored.append(group.scored.only("scores"))
 
-    def end_step(self, batch: Batch, surplus: int) -> Metrics:
+    def end_step(self, batch: Batch, surplus: int, step: int) -> Metrics:
         """Tell the sampler of the groups that were scored, whether or not they are trained on."""
         if self._scored and hasattr(self._sampler, "update"):
             as_results = self._as_verls_batch if self._is_verls else _as_results
             with _blaming_the_sampler("failed in `update`"):
                 self._sampler.update(as_results(self._scored))
         self._scored.clear()
-        return self.inner.end_step(batch, surplus)
+        return self.inner.end_step(batch, surplus, step)
 
     def state_dict(self) -> dict[str, Any]:
         """Add the sampler's own `state_dict()`, or else its attributes."""

@@ -1,6 +1,6 @@
 """Select the rows of a split, and make sure that they fit the length limit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +9,7 @@ import numpy as np
 
 from config.errors import StopError, UserError
 from config.schema import Config, DataConfig
+from config.schema.environments import Membership
 from rollout.batch import Array, Prompt
 from rollout.tokenizer import Messages
 from trainer.console.bars import bar
@@ -37,6 +38,8 @@ class PromptSet:
         self, split: str, store: ExampleStore, rows: Array, encoder: PromptEncoder
     ) -> None:
         self.split = split
+        self.membership = Membership()
+        """The environment whose rows these are."""
         self.store = store
         self.tokenizer = encoder.tokenizer
         # Each split counts its own prompts that skip the chat template.
@@ -75,6 +78,8 @@ class PromptSet:
 
     def source_names(self, rows: list[int]) -> list[str] | None:
         """Return the names under which these rows' metrics are logged, or None if all share one."""
+        if self.membership.name:
+            return [self.membership.name] * len(rows)
         if len(self.store.sources) > 1:
             return [self[row].data_source for row in rows]
         if not self._config.train_weights:
@@ -106,7 +111,10 @@ class PromptSet:
         prompts = []
         for group_id, example, (ids, image_inputs) in zip(rows, examples, encoded, strict=True):
             images = self.encoder.with_positions(image_inputs, ids, example.images)
-            prompts.append(Prompt(group_id, np.array(ids, dtype=np.int32), rows[group_id], images))
+            token_ids = np.array(ids, dtype=np.int32)
+            prompts.append(
+                Prompt(group_id, token_ids, rows[group_id], images, self.membership.name)
+            )
         return prompts
 
     def first_as_text(self) -> tuple[str, int]:
@@ -266,7 +274,8 @@ def _subset(rows: Array, limit: int, config: DataConfig) -> Array:
     return np.sort(np.random.default_rng(config.seed or 0).choice(rows, limit, replace=False))
 
 
-def has_images(config: Config, *prompt_sets: PromptSet) -> bool:
+def has_images(config: Config, prompt_sets: Iterable[PromptSet]) -> bool:
     """Return whether the model will see images, from the data or from an agent."""
-    from_agents = config.rollout.has_agents and config.rollout.agent.images
+    rollouts = (own.rollout for own in config.by_environment.values())
+    from_agents = any(rollout.has_agents and rollout.agent.images for rollout in rollouts)
     return from_agents or any(prompts.store.has_images for prompts in prompt_sets)

@@ -8,6 +8,7 @@ import numpy as np
 
 from config.errors import UserError, raise_problems
 from config.schema import Config, DataConfig
+from config.schema.environments import Membership
 from rollout.batch import Array
 from rollout.environments.tools.client import read_schemas
 from rollout.tokenizer import Tokenizer
@@ -29,6 +30,7 @@ from trainer.data.preferences import PreferenceSet, RewardPairSet
 from trainer.data.prompts import PromptSet
 from trainer.data.rows import LocatedRow, Row
 from trainer.data.sft_layouts import CONVERSATION_COLUMNS
+from trainer.data.shared_files import own_rows
 from trainer.data.store import ExampleStore
 from trainer.data.template_fit import TemplateFit
 from trainer.data.tool_structs import ToolStructs
@@ -40,7 +42,7 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
 
     The problems of all files are raised together.
     """
-    data = config.data
+    data, membership = config.data, config.membership
     split_class = _split_class(config)
     tools = None
     if config.rollout.has_tools:
@@ -54,13 +56,18 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
     read_row = (_preference_reader if config.reads_pairs else _row_reader)(config, encoder, fit)
     check = None if config.supervised else PlainRowCheck(config, fit, bool(encoder.images))
     stores, problems = [], []
-    train_files = [] if config.trainer.val_only and not data.val_fraction else data.train_files
+    train_files = data.train_files if config.trains or data.val_fraction else []
     for key, patterns in (("data.train_files", train_files), ("data.val_files", data.val_files)):
         try:
             with bar("reading data") as show:
                 data_sets = _data_sets(patterns, key, data, tokenizer, show)
+                if membership.name and data.agent_name_key:
+                    pairs = zip(data_sets, patterns, strict=False)
+                    data_sets = [own_rows(*pair, data.agent_name_key, membership) for pair in pairs]
                 stores.append(ExampleStore(data_sets, data, read_row, check))
-            if patterns and not len(stores[-1]):
+            # Shared validation rows need not include some for each environment.
+            is_shared = any(len(membership.readers_of(pattern)) > 1 for pattern in patterns)
+            if patterns and not len(stores[-1]) and not (is_shared and key == "data.val_files"):
                 problems.append(f"{key}: there are no rows in {', '.join(patterns)}.")
         except UserError as error:
             problems += error.problems
@@ -68,10 +75,10 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
     training = stores[0]
     if not data.val_fraction:
         whole = [(store, np.arange(len(store))) for store in stores]
-        return _measured(split_class, whole, encoder)
+        return _measured(split_class, whole, encoder, membership)
     order = np.random.default_rng(data.seed or 0).permutation(len(training))
     held_out = order[: max(1, round(data.val_fraction * len(training)))]
-    return _divided(split_class, training, held_out.tolist(), encoder)
+    return _divided(split_class, training, held_out.tolist(), encoder, membership)
 
 
 def _split_class(config: Config) -> type[PromptSet]:
@@ -149,19 +156,26 @@ def split_as_before(training: PromptSet, held_out: str) -> tuple[PromptSet, Prom
     wanted = np.frombuffer(bytes.fromhex(held_out), IDENTITY)
     found = locate(wanted, training.store.identities, distinct=True)
     rows = [row for row in found if row is not None]
-    return _divided(type(training), training.store, rows, training.encoder)
+    return _divided(type(training), training.store, rows, training.encoder, training.membership)
 
 
 def _divided(
-    split_class: type[PromptSet], store: ExampleStore, held_out: list[int], encoder: PromptEncoder
+    split_class: type[PromptSet],
+    store: ExampleStore,
+    held_out: list[int],
+    encoder: PromptEncoder,
+    membership: Membership,
 ) -> tuple[PromptSet, PromptSet]:
     is_held_out = np.isin(np.arange(len(store)), held_out)
     parts = [(store, np.flatnonzero(~is_held_out)), (store, np.flatnonzero(is_held_out))]
-    return _measured(split_class, parts, encoder)
+    return _measured(split_class, parts, encoder, membership)
 
 
 def _measured(
-    split_class: type[PromptSet], parts: list[tuple[ExampleStore, Array]], encoder: PromptEncoder
+    split_class: type[PromptSet],
+    parts: list[tuple[ExampleStore, Array]],
+    encoder: PromptEncoder,
+    membership: Membership,
 ) -> tuple[PromptSet, PromptSet]:
     """Return the two splits of these stores and rows. The problems of both are raised together."""
     splits: list[PromptSet] = []
@@ -169,6 +183,7 @@ def _measured(
     for name, (store, rows) in zip(("train", "val"), parts, strict=True):
         try:
             splits.append(split_class(name, store, rows, encoder))
+            splits[-1].membership = membership
         except UserError as error:
             problems += error.problems
     raise_problems(problems)

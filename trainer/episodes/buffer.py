@@ -10,6 +10,7 @@
 Synchronous training is the mode with room for one batch and a staleness of 0.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -33,6 +34,11 @@ class Buffer:
         self._total_steps = total_steps
         self._in_training = 0
 
+    @property
+    def size(self) -> int:
+        """The groups that this step trains on."""
+        return self.mode.size_of(self.step)
+
     def begin_step(self, weight_version: int) -> list[Group]:
         """Go on to the next step. Remove and return the groups that are dropped as too old."""
         self.versions = [*self.versions_in_use(), weight_version]
@@ -49,10 +55,10 @@ class Buffer:
 
     def demand(self) -> Demand:
         held = len(self.groups) + self._in_training
-        steps_to_come = self._total_steps - self.step + 1
-        capacity = min(self.mode.groups_in_flight, steps_to_come * self.mode.batch_size)
+        still_to_train = self.mode.trained_in(self.step, self._total_steps)
+        capacity = min(self.mode.capacity(self.step), still_to_train)
         room = min(max(0, capacity - held), self.mode.most_drawn_at_once)
-        return Demand(self.groups.values(), room, lacking=max(0, self.mode.batch_size - held))
+        return Demand(self.groups.values(), room, max(0, self.size - held), self.step)
 
     def remove(self, groups: list[Group]) -> list[Group]:
         for group in groups:
@@ -86,7 +92,8 @@ class Buffer:
 
     def awaited(self) -> int:
         """Return how many more groups must finish, at least, before a batch can be formed."""
-        size = self.mode.batch_size
+        if not (size := self.size):
+            return 0
         finished = self._finished()
         running = len(self.groups) - len(finished)
         if self.mode.in_rounds or not running:
@@ -101,7 +108,7 @@ class Buffer:
         If there are any, `beyond_batch` adds those that later steps will need.
         """
         finished = self._finished()
-        needed = finished if self.mode.in_rounds else finished[: self.mode.batch_size]
+        needed = finished if self.mode.in_rounds else finished[: self.size]
         if all(group.state is State.SCORED for group in needed):
             return []
         chosen = finished if beyond_batch else needed
@@ -111,8 +118,8 @@ class Buffer:
         """Remove the step's batch, and any surplus of its last round, and return the two."""
         # A surplus group may have stayed small.
         largest_first = sorted(self._finished(), key=lambda group: -group.size)
-        batch = self.remove(largest_first[: self.mode.batch_size])
-        self._in_training = self.mode.batch_size
+        batch = self.remove(largest_first[: self.size])
+        self._in_training = self.size
         of_this_step = [group for group in self.groups.values() if group.started == self.step]
         return batch, self.remove(of_this_step if self.mode.in_rounds else [])
 
@@ -129,5 +136,10 @@ class Buffer:
         # After a resume with a lower bound, it may be too late in any case. The oldest go first.
         if self.mode.drops_stale or rest[0].id > batch[-1].id:
             return True
-        size = self.mode.batch_size
-        return all(self._steps_left(group) > place // size for place, group in enumerate(rest))
+        return all(self._later_places(group) > place for place, group in enumerate(rest))
+
+    def _later_places(self, group: Group) -> float:
+        """Return how many groups the later steps take that may still train this one."""
+        if math.isinf(left := self._steps_left(group)):
+            return left
+        return self.mode.trained_in(self.step + 1, self.step + int(left))

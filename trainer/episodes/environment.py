@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from config.schema import Config, SamplingConfig
+import numpy as np
+
+from config.schema import Config, PolicyModelConfig, SamplingConfig
 from reward.client import RewardClient
 from reward.pending import Pending
 from rollout.batch import Batch, Prompt
@@ -12,9 +14,11 @@ from rollout.engines.base import Sampling
 from rollout.environments.service.client import ServiceSettings
 from rollout.episodes import Episode
 from trainer.cluster.generator import Generator
+from trainer.cluster.model import Model
 from trainer.cluster.start import Workers
 from trainer.curriculum.filter import SCORE_METRICS
 from trainer.data.examples import Example
+from trainer.data.mixed_rows import MixedRows
 from trainer.data.prompts import PromptSet
 from trainer.episodes.agent_setup import service_settings
 from trainer.episodes.failed_episodes import FailedEpisodes
@@ -25,6 +29,7 @@ from trainer.monitoring.metrics import Metrics
 
 AGENT_COLUMNS = ("messages", "data_source", "ground_truth", "extra_info", "uses_tools")
 """What an agent loop is told of a row."""
+COLUMNS_OF_AGENTS = ("traces", "images", "restarts", "forks", "turn_rewards")
 
 
 class Watcher(Protocol):
@@ -54,6 +59,8 @@ class Environment:
     sampling: Sampling
     group_size: int
     seed: int
+    most_at_once: int | None = None
+    """How many of its episodes a replica may run at once."""
     watcher: Watcher | None = None
     _examples: dict[int, Example] = field(default_factory=dict, init=False)
 
@@ -81,7 +88,15 @@ class Environment:
         example = self._examples[prompt.group_id]
         row = {name: getattr(example, name) for name in AGENT_COLUMNS} if self.agent else None
         images = example.images if self.agent_takes_images else ()
-        return [Episode(prompt, sample, row, images=images) for sample in range(count)]
+        first = Episode(prompt, 0, row, None, images, self.sampling, self.most_at_once)
+        return [replace(first, sample=sample) for sample in range(count)]
+
+    def own_part(self, batch: Batch) -> Batch:
+        """Return its episodes among those of all environments, with only the columns of its own."""
+        if name := self.rows.membership.name:
+            own = [key for key, prompt in batch.prompts.items() if prompt.environment == name]
+            batch = batch.where(np.isin(batch.groups, own))
+        return batch if self.agent else batch.with_columns(**dict.fromkeys(COLUMNS_OF_AGENTS))
 
     def forget(self, group_id: int) -> None:
         """Free the row of a group that will have no further episodes or scores."""
@@ -162,24 +177,60 @@ def environment_of(
     )
 
 
-def start_environment(
-    workers: Workers, rows: PromptSet, reward_client: RewardClient, needs_scores: bool = True
-) -> Environment:
-    """Return the run's environment, with its agent and its reward model on the workers."""
-    config, generator = workers.config, workers.generator
+def start_environments(
+    workers: Workers,
+    rows: MixedRows,
+    reward_clients: Mapping[str, RewardClient],
+    needs_scores: bool = True,
+) -> dict[str, Environment]:
+    """Return the run's environments by name, with their agents and reward models on the workers."""
+    run, generator, models = workers.config, workers.generator, workers.models
     assert generator
-    model = None
-    if workers.models and "reward" in workers.models:
-        max_length = config.reward.reward_model.max_length
-        model = RewardModelScorer(workers.models["reward"], max_length).score
-    nodes = config.rollout.nnodes if generator.own_devices else config.trainer.nnodes
-    per_node = generator.replica_count / nodes
-    environment = environment_of(
-        config, rows, reward_client, model, generator.check_alive, needs_scores, per_node
-    )
-    if environment.agent:
-        generator.start_agents(environment.agent)
-    return environment
+    nodes = run.rollout.nnodes if generator.own_devices else run.trainer.nnodes
+    with_agents = sum(own.rollout.has_agents for own in run.by_environment.values())
+    # The agents of all environments share a node's memory.
+    services_per_node = max(1, with_agents) * generator.replica_count / nodes
+    environments = {}
+    for name, config in run.by_environment.items():
+        scorer = None
+        if models and (role := reward_role_names(run).get(name)):
+            scorer = _scorer(models[role], config)
+        environment = environment_of(
+            config,
+            rows.by_environment[name],
+            reward_clients[name],
+            scorer,
+            generator.check_alive,
+            needs_scores,
+            services_per_node,
+        )
+        if environment.agent:
+            generator.start_agents(environment.agent, name)
+        bound = config.rollout.max_concurrent_episodes
+        per_replica = bound and max(1, bound // generator.replica_count)
+        environments[name] = replace(environment, most_at_once=per_replica)
+    return environments
+
+
+def _scorer(model: Model, config: Config) -> ModelScorer:
+    return RewardModelScorer(model, config.reward.reward_model.max_length).score
+
+
+def reward_role_names(config: Config) -> dict[str, str]:
+    """Return the role of each environment's reward model, if the workers hold it.
+
+    Environments that name the same model share it.
+    """
+    distinct: list[PolicyModelConfig] = []
+    names = {}
+    for environment, own in config.by_environment.items():
+        settings = own.reward.reward_model
+        if settings.enable and not settings.url and config.needs_engine:
+            if settings.model not in distinct:
+                distinct.append(settings.model)
+            number = distinct.index(settings.model)
+            names[environment] = f"reward_{number + 1}" if number else "reward"
+    return names
 
 
 def _with_settings(sampling: Sampling, config: SamplingConfig) -> Sampling:

@@ -107,7 +107,12 @@ class FailedEpisodes:
         They include the groups that a filter has dropped.
         """
         counts, self.counts = self.counts, Counter()
-        return failure_metrics(counts) | {LOWEST_SCORE: self.lowest_score} | self._endings
+        return failure_metrics(counts) | self.state
+
+    @property
+    def state(self) -> Metrics:
+        """What `resume` reads."""
+        return {LOWEST_SCORE: self.lowest_score} | self._endings
 
     def _with_missing_endings(self, batch: Batch, sources: Sequence[str]) -> Batch:
         traces = [] if batch.traces is None else batch.traces.tolist()

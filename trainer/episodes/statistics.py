@@ -2,10 +2,12 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 
 import numpy as np
 
-from rollout.batch import Array, Batch
+from config.schema import Mode
+from rollout.batch import Batch
 from rollout.chat.trace import FAULTS
 from rollout.replica import EngineWork
 from trainer.curriculum.base import Group
@@ -14,30 +16,58 @@ from trainer.episodes.buffer import Buffer
 from trainer.monitoring.metrics import Metrics, episode_metrics, mean_max_min, source_metrics
 
 OFF_POLICY = "training/off_policy"
+COUNTS = ("episodes", "failures", "_samples", "_tokens", "_prompts", "never_solved")
+"""The endings of the metrics that add up over environments."""
 
 
-def batch_metrics(episodes: Batch, rows: PromptSet, max_prompt_length: int) -> Metrics:
-    """Describe a step's episodes: as a whole, by their source, and by what their agents did."""
-    metrics = episode_metrics(episodes, max_prompt_length)
-    if names := rows.source_names([prompt.row for prompt in episodes.prompts.values()]):
-        metrics |= source_metrics(episodes, dict(zip(episodes.prompts, names, strict=True)))
-    return metrics if episodes.traces is None else metrics | trace_metrics(episodes.traces)
+def batch_metrics(episodes: Batch, rows: Mapping[str, PromptSet]) -> Metrics:
+    """Describe a step's episodes: as a whole, by their source, and by what their agents did.
+
+    `rows` has those of each environment.
+    """
+    prompts = episodes.prompts
+    limits = [rows[prompts[group_id].environment].limit for group_id in episodes.groups.tolist()]
+    metrics = episode_metrics(episodes, np.array(limits))
+    names: dict[int, str] = {}
+    for environment, own_rows in rows.items():
+        own = {key: one.row for key, one in prompts.items() if one.environment == environment}
+        names |= zip(own, own_rows.source_names(list(own.values())) or (), strict=False)
+    if names:
+        metrics |= source_metrics(episodes, names)
+    return metrics | trace_metrics(episodes)
 
 
-def buffer_metrics(buffer: Buffer, groups: list[Group], batch: Batch, work: EngineWork) -> Metrics:
+def merged_metrics(by_environment: Mapping[str, Metrics]) -> Metrics:
+    """Return each environment's metrics under its name, with the sums of those that are counts."""
+    if "" in by_environment:
+        return by_environment[""]
+    merged: Metrics = {}
+    for environment, metrics in by_environment.items():
+        for name, value in metrics.items():
+            merged[name if name.startswith("source/") else f"source/{environment}/{name}"] = value
+            if name.endswith(COUNTS):
+                merged[name] = merged.get(name, 0) + value
+    return merged
+
+
+def buffer_metrics(
+    buffers: list[Buffer], groups: list[Group], batch: Batch, work: EngineWork
+) -> Metrics:
     """Say how far generation has run ahead of the batch that these groups form."""
-    if not buffer.mode.runs_ahead:
+    longest = max(buffers, key=lambda buffer: len(buffer.versions))
+    if not longest.mode.runs_ahead:
         return {}
-    metrics = off_policy_metrics(batch, buffer.versions) | {
+    buffered = sum(len(buffer.groups) for buffer in buffers)
+    metrics = off_policy_metrics(batch, longest.versions) | {
         "training/trained_groups": len(groups),
-        "training/buffered_groups": len(buffer.groups),
+        "training/buffered_groups": buffered,
     }
     as_partial: Metrics = {
         "partial/generated_tokens": work.tokens,
-        "partial/groups_put_off": len(buffer.groups),
-        "partial/max_staleness": buffer.step - groups[0].started,
+        "partial/groups_put_off": buffered,
+        "partial/max_staleness": longest.step - min(group.started for group in groups),
     }
-    return metrics | as_partial if buffer.mode.reports_as_partial else metrics
+    return metrics | as_partial if longest.mode.reports_as_partial else metrics
 
 
 def off_policy_metrics(batch: Batch, versions: list[int]) -> Metrics:
@@ -53,11 +83,11 @@ def off_policy_metrics(batch: Batch, versions: list[int]) -> Metrics:
     }
 
 
-def stale_metrics(buffer: Buffer, stale: list[Group]) -> Metrics:
+def stale_metrics(mode: Mode, step: int, stale: list[Group]) -> Metrics:
     """Describe the groups that were dropped as too old, in a mode that drops them."""
-    if not buffer.mode.drops_stale:
+    if not mode.drops_stale:
         return {}
-    ages = np.array([buffer.step - group.started + 1 for group in stale])
+    ages = np.array([step - group.started + 1 for group in stale])
     name = f"{OFF_POLICY}/evicted_samples"
     return {name: len(stale), **mean_max_min(f"{name}_staleness", ages)}
 
@@ -75,8 +105,10 @@ def work_metrics(work: EngineWork, replicas: int) -> Metrics:
     return metrics
 
 
-def trace_metrics(traces: Array, prefix: str = "") -> Metrics:
-    """Return the statistics of turns, tool calls and tool errors."""
+def trace_metrics(batch: Batch, prefix: str = "") -> Metrics:
+    """Return the statistics of turns, tool calls and tool errors, over the agents' episodes."""
+    if batch.traces is None or not (traces := list(filter(None, batch.traces))):
+        return {}
     by_episode = {
         f"{prefix}num_turns": [trace.turns for trace in traces],
         f"{prefix}tool_call_counts": [len(trace.tool_rewards) for trace in traces],

@@ -1,15 +1,17 @@
 """Score the policy on held-out prompts."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 
 import numpy as np
 
-from config.schema import TrainerConfig
+from config.schema import Config, TrainerConfig
 from rollout.batch import Array, Batch, as_numbers
 from trainer.cluster.generator import Generator
 from trainer.data.examples import TURNS
+from trainer.data.mixed_rows import MixedRows
 from trainer.data.prompts import PromptSet
 from trainer.episodes.environment import Environment
 from trainer.episodes.failed_episodes import UNSAMPLED, failure_metrics, kinds_of, of_kind
@@ -23,10 +25,22 @@ from trainer.monitoring.metrics import Metrics, mean_max_min
 BOOTSTRAP_SAMPLES = 1000
 IMAGE_PROMPTS_AT_ONCE = 1024
 MAIN_FIELDS = ("reward", "score", "acc")
+MEAN = "val-core/mean"
+
+
+def held_out(
+    environments: Mapping[str, Environment], rows: MixedRows, config: Config
+) -> dict[str, Environment]:
+    """Return the environments that have validation rows, with those and their way of sampling."""
+    return {
+        name: environments[name].for_evaluation(own, config.by_environment[name].rollout.val_kwargs)
+        for name, own in rows.by_environment.items()
+        if len(own)
+    }
 
 
 def validate_by_sampling(
-    environment: Environment,
+    environments: Mapping[str, Environment],
     generator: Generator,
     step: int,
     config: TrainerConfig,
@@ -34,29 +48,63 @@ def validate_by_sampling(
     lowest: dict[str, Metrics],
 ) -> Metrics:
     """Sample the held-out prompts, and report their scores under verl's names."""
-    prompts = environment.rows
-    if not len(prompts):
+    if not environments:
         return {}
-    parts = in_parts(prompts, len(prompts))
-    batch = Batch.concat(
-        environment.sample(generator, part, Meter()).without_images() for part in parts
-    )
+    batches = {name: _sampled(own, generator) for name, own in environments.items()}
+    rows = MixedRows({name: own.rows for name, own in environments.items()})
     if config.validation_data_dir:
-        pairs = zip(records(batch, prompts, step=step), batch.scores, strict=True)
-        rewarded = (record | {"reward": score} for record, score in pairs)
+        rewarded = (
+            record | {"reward": score}
+            for batch in batches.values()
+            for record, score in zip(records(batch, rows, step=step), batch.scores, strict=True)
+        )
         dump(rewarded, config.validation_data_dir, step)
     # The rows are the same each time, so that they can be followed.
-    if config.log_val_generations:
-        chosen = np.random.default_rng(0).permutation(len(batch))[: config.log_val_generations]
-        loggers.log_samples(step, list(records(batch.take(chosen), prompts, step=step)))
+    if count := math.ceil(config.log_val_generations / len(batches)):
+        chosen = (
+            batch.take(np.random.default_rng(0).permutation(len(batch))[:count])
+            for batch in batches.values()
+        )
+        loggers.log_samples(step, [one for own in chosen for one in records(own, rows, step=step)])
+    metrics = mean_max_min("val-aux/num_turns", np.array([TURNS]))
+    for name, batch in batches.items():
+        metrics = _score_metrics(environments[name], batch, lowest) | metrics
+    whole = Batch.concat(batches.values())
+    failures = failure_metrics(kinds_of(whole))
+    metrics |= trace_metrics(whole, "val-aux/")
+    metrics |= {f"val-aux/{name}": count for name, count in failures.items()}
+    return metrics if "" in environments else metrics | _mean_over(environments, metrics)
+
+
+def _sampled(environment: Environment, generator: Generator) -> Batch:
+    parts = in_parts(environment.rows, len(environment.rows))
+    return Batch.concat(
+        environment.sample(generator, part, Meter()).without_images() for part in parts
+    )
+
+
+def _score_metrics(environment: Environment, batch: Batch, lowest: dict[str, Metrics]) -> Metrics:
+    """Return the metrics of each data source, and in a run of several those of the environment."""
+    prompts, name = environment.rows, environment.rows.membership.name
     sources = [prompts[row].data_source for row in range(len(prompts))]
+    groupings = [[name] * len(sources)] if name else [sources]
+    if name and len(set(sources)) > 1:
+        groupings.append([f"{name}/{source}" for source in sources])
     right = are_right(batch, environment.rewards.config)
-    metrics = validation_metrics(batch, sources, environment.group_size, right, lowest)
-    metrics |= mean_max_min("val-aux/num_turns", np.array([TURNS]))
-    if batch.traces is not None:
-        metrics |= trace_metrics(batch.traces, "val-aux/")
-    failures = failure_metrics(kinds_of(batch))
-    return metrics | {f"val-aux/{name}": count for name, count in failures.items()}
+    metrics: Metrics = {}
+    for names in groupings:
+        metrics |= validation_metrics(batch, names, environment.group_size, right, lowest)
+    return metrics
+
+
+def _mean_over(environments: Mapping[str, Environment], metrics: Metrics) -> Metrics:
+    """Return the plain mean of the environments' main metrics, however many rows each has."""
+    values = []
+    for name, environment in environments.items():
+        mean = f"mean@{environment.group_size}"
+        names = (f"val-core/{name}/{field}/{mean}" for field in ("acc", "reward"))
+        values += [metrics[key] for key in names if key in metrics][:1]
+    return {MEAN: float(np.mean(values))} if values else {}
 
 
 def in_parts(prompts: PromptSet, size: int) -> list[dict[int, int]]:

@@ -243,7 +243,7 @@ class ModelMemory:
         """Return the bytes of the chunked LM head's temporary logits."""
         logits = tokens * self._vocab_size
         # Kept sets take a bit for each logit.
-        bitmap = 1 / 8 if self._config.rollout.is_truncated else 0
+        bitmap = 1 / 8 if self._config.widest.rollout.is_truncated else 0
         chunk = min(logits, self._head.chunk) * (self._itemsize + bitmap)
         return chunk + 3 * min(logits, self._head.piece) * FP32
 

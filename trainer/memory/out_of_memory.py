@@ -105,7 +105,11 @@ def _smaller_engine(phase: str, config: Config) -> dict[str, Any]:
         changes[GPU_MEMORY_UTILIZATION] = utilization
     if phase == "sync_weights":
         return changes
-    if (in_flight := min(rollout.max_num_seqs, config.mode.groups_in_flight * rollout.n)) > 1:
+    if (
+        in_flight := min(
+            rollout.max_num_seqs, config.mode.groups_in_flight * config.widest.rollout.n
+        )
+    ) > 1:
         changes[f"{ROLLOUT}.max_num_seqs"] = in_flight // 2
     if changes and rollout.max_num_batched_tokens >= 2 * FEWEST_BATCHED_TOKENS:
         changes[f"{ROLLOUT}.max_num_batched_tokens"] = rollout.max_num_batched_tokens // 2

@@ -108,7 +108,7 @@ class Planner:
     def sequences_in_flight(self, config: Config) -> float:
         """Return how many sequences one engine replica generates at a time."""
         replicas = self.engine_devices(config) / config.rollout.tensor_model_parallel_size
-        sequences = config.mode.groups_in_flight * config.rollout.n / replicas
+        sequences = config.mode.groups_in_flight * config.widest.rollout.n / replicas
         return max(1, min(config.rollout.max_num_seqs, sequences))
 
     def engine_devices(self, config: Config) -> int:

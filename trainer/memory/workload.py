@@ -43,6 +43,7 @@ class Workload:
 
     def group(self, config: Config) -> tuple[float, float, int]:
         """Return the tokens of a prompt, those of a full response, and the responses per prompt."""
+        config = config.widest
         if config.supervised:
             return 0, min(self.prompt_tokens or math.inf, config.context_length), 1
         prompt = min(self.prompt_tokens or math.inf, config.data.max_prompt_length)

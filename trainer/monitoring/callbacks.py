@@ -13,7 +13,7 @@ from tandem_internal.step import Step
 
 if TYPE_CHECKING:  # Checking a config must not import transformers.
     from rollout.batch import Batch
-    from trainer.data.prompts import PromptSet
+    from trainer.data.mixed_rows import MixedRows
     from trainer.monitoring.meter import Meter
 
 Callback = Callable[[Step], object]
@@ -24,7 +24,7 @@ register_callback = CALLBACKS.register
 class Callbacks:
     """The callbacks of a run."""
 
-    def __init__(self, names: list[str], prompts: PromptSet) -> None:
+    def __init__(self, names: list[str], prompts: MixedRows) -> None:
         self._names, self._prompts = names, prompts
 
     def after_step(self, number: int, episodes: Batch, meter: Meter) -> Step:

@@ -11,20 +11,20 @@ from config.secrets import KnownSecrets
 from rollout.batch import Batch
 from rollout.replies import PROMPT_END_TOKENS, opened_tags
 from tandem_internal.json_values import to_json_value
-from trainer.data.prompts import PromptSet
+from trainer.data.mixed_rows import MixedRows
 from trainer.monitoring.transcripts import last_conversation, output_contexts, single_turn
 from trainer.storage.atomic import replacing
 
 Record = dict[str, Any]
 
 
-def records(batch: Batch, prompts: PromptSet, **common: Any) -> Iterator[Record]:
+def records(batch: Batch, rows: MixedRows, **common: Any) -> Iterator[Record]:
     """Yield each episode without secrets, with `common` added.
 
     The fields that verl's dumps have keep their names.
     """
     secrets = KnownSecrets()
-    for row, description in enumerate(_descriptions(batch, prompts)):
+    for row, description in enumerate(_descriptions(batch, rows)):
         own = description | common
         fields = {
             f"reward/{name}" if name in own else name: column[row]
@@ -34,10 +34,10 @@ def records(batch: Batch, prompts: PromptSet, **common: Any) -> Iterator[Record]
         yield secrets.hide(to_json_value({"score": batch.scores[row], **fields, **own}))
 
 
-def _descriptions(batch: Batch, prompts: PromptSet) -> Iterator[Record]:
+def _descriptions(batch: Batch, data: MixedRows) -> Iterator[Record]:
     """Yield where each episode has come from, what was said in it, and how much is trained."""
-    tokenizer, trained_tokens = prompts.tokenizer, batch.row_sums(batch.mask)
-    examples = {group_id: prompts[prompt.row] for group_id, prompt in batch.prompts.items()}
+    tokenizer, trained_tokens = data.tokenizer, batch.row_sums(batch.mask)
+    examples = {key: data.of(prompt)[prompt.row] for key, prompt in batch.prompts.items()}
     decoded: dict[bytes, tuple[str, str]] = {}  # The rows of a group mostly share their context.
     rows = zip(batch.groups.tolist(), output_contexts(batch), strict=True)
     for row, (group_id, context) in enumerate(rows):
@@ -45,12 +45,14 @@ def _descriptions(batch: Batch, prompts: PromptSet) -> Iterator[Record]:
             opening = opened_tags(tokenizer.backend.decode(context[-PROMPT_END_TOKENS:]))
             decoded[key] = tokenizer.decode([context])[0], opening
         example, (text, opening) = examples[group_id], decoded[key]
-        description = {
+        prompts = data.of(prompt := batch.prompts[group_id])
+        description: Record = {"environment": prompt.environment} if prompt.environment else {}
+        description |= {
             "input": text,
             "output": batch.texts[row],
             "gts": example.ground_truth,
             "data_source": example.data_source,
-            "row": prompts.row_in_data(batch.prompts[group_id].row),
+            "row": prompts.row_in_data(prompt.row),
             "place": example.location,
             "group": group_id,
             "trained_tokens": int(trained_tokens[row]),

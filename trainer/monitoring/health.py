@@ -108,6 +108,8 @@ class HealthMonitor:
         config = self._config
         clip_ratio = meter["response_length/clip_ratio"]
         limit = f"data.max_response_length from {config.data.max_response_length}"
+        if config.environments:
+            limit = "data.max_response_length in the environments concerned"
         if meter.get("agent/replies_cut_by_max_tokens", 0) > clip_ratio * len(episodes) / 2:
             limit = "the max_tokens that the agent asks for"
         self._symptoms.track(
@@ -148,7 +150,7 @@ class HealthMonitor:
     def _observe_signal(self, episodes: Batch, meter: Meter) -> None:
         self._symptoms.track(
             "signal",
-            not _has_signal(episodes, self._config.rollout.n),
+            not _has_signal(episodes, self._config.widest.rollout.n),
             f"No group has had any reward signal for {STEPS_IN_A_ROW} steps: its responses all "
             f"score the same, {meter.get('critic/score/mean', 0):g} on average. Read some "
             "responses (`tandem report`), check the reward function on them, or use data that the "

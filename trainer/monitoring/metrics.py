@@ -23,7 +23,7 @@ def mean_max_min(name: str, values: Array) -> Metrics:
     }
 
 
-def episode_metrics(episodes: Batch, max_prompt_length: int) -> Metrics:
+def episode_metrics(episodes: Batch, max_prompt_length: int | Array) -> Metrics:
     """Return the statistics of scores, lengths and the reward function's numeric fields."""
     lengths = episodes.response_lengths
     prompt_lengths = _first_context_lengths(episodes)
@@ -67,7 +67,7 @@ def source_metrics(episodes: Batch, names: dict[int, str]) -> Metrics:
     columns = {name: as_numbers(column) for name, column in episodes.extras.items()}
     columns |= {"score": episodes.scores, "response_length": episodes.response_lengths}
     sources = [names[group_id] for group_id in episodes.groups.tolist()]
-    metrics = source_shares(sources)
+    metrics = source_shares(list(names.values()))
     for name, _ in Counter(sources).most_common(MOST_SOURCES):
         is_own = np.array(sources) == name
         metrics |= _means(

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from config.schema import MODE, ROLLOUT
+from config.schema.environments import split_key
 
 Series = dict[int, float]
 Layout = tuple[str, int]
@@ -77,7 +78,9 @@ def step_seconds(settings: dict[str, Any], metrics: dict[str, Series]) -> dict[L
     step: defaultdict[str, float] = defaultdict(float)
     for name, series in metrics.items():
         step[name] = sum(series.get(number, 0) for number in steps) / max(len(steps), 1)
-    if len(steps) < 2 or not step["perf/engine/tokens"]:
+    # The estimate assumes one kind of episode.
+    is_mix = any(split_key(key)[0] for key in settings)
+    if is_mix or len(steps) < 2 or not step["perf/engine/tokens"]:
         return {}
     mean_step_s = step["perf/engine/busy_s"] / max(step["perf/engine/steps"], 1)
     latency_s = min([mean_step_s, *metrics.get("perf/engine/token_latency_s", {}).values()])

@@ -1,18 +1,19 @@
 """Write a step's episodes to disk: for replay, as text dumps, and as samples for the report."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from config.schema import TrainerConfig
 from config.secrets import KnownSecrets
 from rollout.batch import Batch
 from rollout.chat.request import text_of
-from trainer.data.prompts import PromptSet
+from trainer.data.mixed_rows import MixedRows
 from trainer.monitoring.dumps import dump, records, writing
 from trainer.monitoring.hidden_tokens import without_secrets
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.samples import keep_samples, sampled_groups
 from trainer.storage.atomic import write_atomically
-from trainer.storage.budget_file import never_solved
+from trainer.storage.budget_file import BudgetState, never_solved
 from trainer.storage.episode_files import SavedStep
 from trainer.storage.run_folder import NEVER_SOLVED, RunFolder
 from trainer.storage.snapshot import Snapshot
@@ -28,7 +29,7 @@ class Recorder:
     """
 
     def __init__(
-        self, config: TrainerConfig, folder: RunFolder, prompts: PromptSet, group_size: int = 1
+        self, config: TrainerConfig, folder: RunFolder, prompts: MixedRows, group_size: int = 1
     ) -> None:
         self._group_size = group_size
         self._config = config
@@ -72,24 +73,27 @@ class Recorder:
 
     def keep_never_solved(self, snapshot: Snapshot) -> None:
         """List, for the report, the rows with the most responses and no score above 0."""
-        if not (budget := snapshot.budget):
+        snapshots = snapshot.environments or {"": snapshot}
+        if not (budgets := {name: own.budget for name, own in snapshots.items() if own.budget}):
             return
-        entries, secrets = [], KnownSecrets()
-        for row in never_solved(budget.rows, self._group_size)[:MOST_LISTED].tolist():
-            example = self._prompts[row]
-            question, answer = secrets.hide(
-                [text_of(example.messages[-1]), str(example.ground_truth)]
-            )
-            entry = {
-                "row": row,
-                "responses": int(budget.rows["unsolved"][row]),
-                "data_source": secrets.hide(example.data_source),
-                "prompt": question[-LISTED_CHARACTERS:],
-                "ground_truth": answer[:LISTED_CHARACTERS],
-            }
-            entries.append(entry)
+        entries = [one for pair in budgets.items() for one in self._never_solved(*pair)]
         with writing("The prompts that were never solved"):
             write_atomically(
                 self._folder.path / NEVER_SOLVED,
                 record_text("never_solved", {"rows": entries}, indent=1),
             )
+
+    def _never_solved(self, environment: str, budget: BudgetState) -> Iterator[dict[str, Any]]:
+        secrets = KnownSecrets()
+        for row in never_solved(budget.rows, self._group_size)[:MOST_LISTED].tolist():
+            example = self._prompts.by_environment[environment][row]
+            question, answer = secrets.hide(
+                [text_of(example.messages[-1]), str(example.ground_truth)]
+            )
+            yield {
+                "row": row,
+                "responses": int(budget.rows["unsolved"][row]),
+                "data_source": secrets.hide(environment or example.data_source),
+                "prompt": question[-LISTED_CHARACTERS:],
+                "ground_truth": answer[:LISTED_CHARACTERS],
+            }

@@ -7,7 +7,7 @@ import numpy as np
 from config.secrets import KnownSecrets
 from rollout.batch import Batch, Finish
 from rollout.groups import Groups
-from trainer.data.prompts import PromptSet
+from trainer.data.mixed_rows import MixedRows
 from trainer.monitoring.dumps import finite
 from trainer.monitoring.transcripts import Part, opens_with_prompt, parts_of
 from trainer.storage.atomic import replacing
@@ -46,7 +46,7 @@ def keep_samples(folder: RunFolder, step: int, groups: list[dict[str, Any]]) -> 
 
 
 def sampled_groups(
-    episodes: Batch, trained: Batch | None, prompts: PromptSet, count: int
+    episodes: Batch, trained: Batch | None, rows: MixedRows, count: int
 ) -> list[dict[str, Any]]:
     """Return `count` groups as JSON data for the report.
 
@@ -59,12 +59,13 @@ def sampled_groups(
         best_first = np.argsort(-group.scores, kind="stable")
         places = np.linspace(0, len(group) - 1, min(len(group), RESPONSES)).round().astype(int)
         # Secrets are hidden before a text is shortened, which could leave half of one.
+        prompts = rows.of(prompt)
         example, [text] = prompts[prompt.row], prompts.tokenizer.decode([prompt.token_ids])
         groups.append(
             {
                 "group": group_id,
                 "row": prompts.row_in_data(prompt.row),
-                "data_source": _field(secrets.hide(example.data_source)),
+                "data_source": _field(secrets.hide(prompt.environment or example.data_source)),
                 "prompt": _shortened(secrets.hide(text), LONGEST_TEXT),
                 "is_prompt_seen": any(opens_with_prompt(group)),
                 "ground_truth": _field(secrets.hide(example.ground_truth)),
@@ -88,7 +89,11 @@ def _notable_groups(episodes: Batch, count: int) -> list[int]:
     finite_scores = np.where(np.isfinite(scores), scores, 0)
     lead = np.where(np.isfinite(scores), Groups(episodes).centred(finite_scores), -np.inf)
     suspects = episodes.groups[[scores.argmax(), lead.argmax()]].tolist()
-    return list(dict.fromkeys([*suspects, *episodes.prompts]))[:count]
+    # Otherwise the last of several environments would seldom be seen.
+    of_each = {one.environment: key for key, one in episodes.prompts.items() if one.environment}
+    chosen = list(dict.fromkeys([*suspects, *episodes.prompts]))[:count]
+    seen = {episodes.prompts[group_id].environment for group_id in chosen}
+    return chosen + [key for name, key in of_each.items() if name not in seen]
 
 
 def _mean_advantages(rows: Batch) -> dict[int, float]:
@@ -122,7 +127,7 @@ def _response(row: Batch, advantage: float | None, secrets: KnownSecrets) -> dic
             "kind": _field(kind),
             "cause": _shortened(str(cause or ""), LONGEST_FAILURE),
         }
-    if row.traces is not None:
+    if row.traces is not None and row.traces[0]:
         parts = list(parts_of(row.traces[0], shows_first_request=not opens_with_prompt(row)[0]))
         if len(parts) > 1:
             response["parts"] = _within_limits(parts, secrets)

@@ -20,7 +20,14 @@ from trainer.checks.models import measure, model_problems
 from trainer.rehearsal.hardware import RehearsalHardware, available_hardware
 from trainer.rehearsal.journal import read_journal, with_journal
 from trainer.rehearsal.outcome import Outcome, table
-from trainer.rehearsal.settings import OFFLINE_LOGGERS, STEPS, redirected, smaller, stand_in
+from trainer.rehearsal.settings import (
+    OFFLINE_LOGGERS,
+    STEPS,
+    redirected,
+    smaller,
+    smaller_environments,
+    stand_in,
+)
 from trainer.run.launch import launch
 from trainer.storage.job_paths import with_persistent_paths
 from workers.colocated import ColocatedWorker
@@ -69,6 +76,7 @@ def rehearsal(
                     f"{role.model.path}."
                 )
             small = config.with_values(changes | redirected(config, roles, folder))
+            small = small.with_values(smaller_environments(config, roles, hardware, folder))
             error = _train_and_resume(small, folder, worker_class)
         except BaseException:
             shutil.rmtree(folder)

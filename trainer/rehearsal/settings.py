@@ -12,13 +12,16 @@ from config.schema import (
     ACTOR_ROLE,
     EXPERT_PARALLEL,
     FSDP_SECTIONS,
+    REWARD_MODEL,
     ROLLOUT,
     ULYSSES,
     Config,
 )
+from config.schema.environments import WEIGHT, is_own_key, key_in
 from rollout.models.tiny_model import TINY_EXPERTS
 from trainer.algorithms.registry import algorithm_class
 from trainer.cluster.engine_choice import needs_bf16_on_a_cpu
+from trainer.episodes.environment import reward_role_names
 from trainer.memory.plan import PlannedKeys
 from trainer.rehearsal.hardware import RehearsalHardware
 from trainer.storage.job_paths import OUTPUTS
@@ -121,6 +124,22 @@ def smaller(config: Config, roles: Roles, hardware: RehearsalHardware) -> dict[s
         f"{ACTOR}.entropy_coeff": config.actor.entropy_coeff
         or (0.0 if config.supervised else 0.001),
     }
+
+
+def smaller_environments(
+    config: Config, roles: Roles, hardware: RehearsalHardware, folder: Path
+) -> dict[str, Any]:
+    """Shrink what each environment sets for itself, and name its tiny reward model in `folder`."""
+    changes: dict[str, Any] = {}
+    for name in config.environments:
+        own = smaller(config.by_environment[name], roles, hardware)
+        if role := reward_role_names(config).get(name):
+            own[f"{REWARD_MODEL}.model_path"] = str(folder / role)
+        changes |= {key_in(name, key): value for key, value in own.items() if is_own_key(key)}
+    # Each is to have a turn in every step, whatever its weight.
+    trained = [name for name in config.environments if config.by_environment[name].trains]
+    changes |= {key_in(name, WEIGHT): 1.0 for name in trained}
+    return changes | ({"data.train_batch_size": len(trained)} if len(trained) > PROMPTS else {})
 
 
 def redirected(config: Config, roles: Roles, folder: Path) -> dict[str, Any]:

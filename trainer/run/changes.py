@@ -4,20 +4,24 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from pathlib import Path
+from typing import Any
 
 from config.errors import UserError
 from config.key_patterns import matches
 from config.log import log
 from config.schema import MODEL, ROLLOUT, Config
+from config.schema.environments import key_in, split_key
 from config.secrets import HIDDEN, PLACEHOLDER, is_secret_name, unresolved
 from config.show import all_settings, flattened, stored_settings, without_secrets
+from trainer.data.mixed_rows import MixedRows, mixed_splits
 from trainer.data.prompts import PromptSet
 from trainer.data.splits import held_out_rows, split_as_before
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.resume import START_OVER
 
+TRAINING_DATA = "the training data"
 SPLIT_KEYS = ("data.val_fraction", "data.seed")
 CODE_KEYS = (
     "reward.custom_reward_function.path",
@@ -35,7 +39,8 @@ OPERATIONAL = [
     "{ray_kwargs,global_profiler,*.profiler,*.checkpoint}.*",
     "{*_per_gpu,*offload*,*.fsdp_size,*.ulysses_*,*use_dynamic_bsz,*.use_torch_compile,*_gradient_checkpointing}",
     f"{ROLLOUT}.{{gpu_memory_utilization,tensor_model_parallel_size,max_num_*,free_cache_engine,enforce_eager}}",
-    f"{ROLLOUT}.{{nnodes,n_gpus_per_node,checkpoint_engine.*,agent.max_processes,agent.host}}",
+    f"{ROLLOUT}.{{nnodes,n_gpus_per_node,max_concurrent_episodes}}",
+    f"{ROLLOUT}.{{checkpoint_engine.*,agent.max_processes,agent.host}}",
     "{*.expert_parallel_size,*.reshard_after_forward,*.nccl_timeout,reward.num_workers,reward.max_concurrent}",
     "{*.url,*.api_key_env,*.requests.*}",
     f"{{{MODEL},critic.model}}.path",  # Other weights are refused, by their fingerprint.
@@ -44,11 +49,19 @@ OPERATIONAL = [
 PATHS_WITH_DIGEST = ["data.{train,val}_files", *CODE_KEYS]
 
 
-def input_digests(config: Config, training: PromptSet, validation: PromptSet) -> dict[str, str]:
+def input_digests(config: Config, training: MixedRows, validation: MixedRows) -> dict[str, str]:
     """Return what a checkpoint records of the data, the user's code and the hidden values."""
+    digests: dict[str, str] = {}
+    for name, own in config.by_environment.items():
+        splits = training.by_environment[name], validation.by_environment[name]
+        digests |= {key_in(name, key): one for key, one in _own_digests(own, *splits).items()}
+    return digests | _hidden_digests(config)
+
+
+def _own_digests(config: Config, training: PromptSet, validation: PromptSet) -> dict[str, str]:
     digests = {"the validation data": _data_digest(validation)}
-    if not config.trainer.val_only:
-        digests["the training data"] = _data_digest(training)
+    if config.trains:
+        digests[TRAINING_DATA] = _data_digest(training)
     for key in (*CODE_KEYS, "trainer.plugins"):
         names = config.value(key) if isinstance(config.value(key), list) else [config.value(key)]
         names = [name.rpartition(":")[0] for name in names] if key == "reward.functions" else names
@@ -63,7 +76,7 @@ def input_digests(config: Config, training: PromptSet, validation: PromptSet) ->
         digests["the names in reward.functions"] = ", ".join(
             entry.rpartition(":")[2] for entry in functions
         )
-    return digests | _hidden_digests(config)
+    return digests
 
 
 def _hidden_digests(config: Config, also: Container[str] = ()) -> dict[str, str]:
@@ -78,7 +91,7 @@ def _hidden_digests(config: Config, also: Container[str] = ()) -> dict[str, str]
             # A credential in the environment may be renewed without changing the run.
             text = unresolved(
                 str(values[key]),
-                [name for name in config.environment if is_hidden or is_secret_name(name)],
+                [name for name in config.variables if is_hidden or is_secret_name(name)],
             )
             digests[key] = hashlib.scrypt(
                 text.encode(errors="replace"), salt=key.encode(), n=2**14, r=8, p=1, dklen=2
@@ -112,10 +125,40 @@ def _data_digest(rows: PromptSet) -> str:
 
 
 def with_earlier_split(
-    checkpoint: Checkpoint, config: Config, training: PromptSet, validation: PromptSet
-) -> tuple[PromptSet, PromptSet]:
+    checkpoint: Checkpoint, config: Config, training: MixedRows, validation: MixedRows
+) -> tuple[MixedRows, MixedRows]:
     """Return the splits with each row on its earlier side, even if the files have changed."""
-    held_out, earlier = checkpoint.record.held_out, stored_settings(checkpoint.record.config)
+    record = checkpoint.record
+    held_out = record.held_out_by_environment | (
+        {} if config.environments else {"": record.held_out}
+    )
+    earlier = stored_settings(record.config)
+    splits = {}
+    for name, own in config.by_environment.items():
+        splits[name] = training.by_environment[name], validation.by_environment[name]
+        if name in held_out:
+            settings = {key: earlier.get(key_in(name, key), earlier[key]) for key in SPLIT_KEYS}
+            splits[name] = _split_as(held_out[name], settings, own, *splits[name])
+    return mixed_splits(splits)
+
+
+def held_out_fields(config: Config, validation: MixedRows) -> dict[str, Any]:
+    """Return the fields of a checkpoint's record that `with_earlier_split` reads."""
+    held_out = {
+        name: held_out_rows(validation.by_environment[name])
+        for name, own in config.by_environment.items()
+        if own.data.val_fraction
+    }
+    return {"held_out": held_out.pop("", ""), "held_out_by_environment": held_out}
+
+
+def _split_as(
+    held_out: str,
+    earlier: dict[str, Any],
+    config: Config,
+    training: PromptSet,
+    validation: PromptSet,
+) -> tuple[PromptSet, PromptSet]:
     if not config.data.val_fraction or held_out == held_out_rows(validation):
         return training, validation
     if any(earlier[key] != config.value(key) for key in SPLIT_KEYS):
@@ -127,11 +170,35 @@ def with_earlier_split(
     return split_as_before(training, held_out) if held_out else (training, validation)
 
 
+def earlier_names(checkpoint: Checkpoint, config: Config, inputs: dict[str, str]) -> dict[str, str]:
+    """Return the former name of each environment that is new but has a removed one's data.
+
+    That is how a run of one environment, which has no name, becomes one of several.
+    """
+    record = checkpoint.record
+    known = record.progress.environments or [""]
+    removed = {
+        record.inputs.get(key_in(name, TRAINING_DATA), ""): name
+        for name in known
+        if name not in config.by_environment
+    }
+    return {
+        name: removed.pop(digest)
+        for name in config.by_environment
+        if name not in known and (digest := inputs.get(key_in(name, TRAINING_DATA))) in removed
+    }
+
+
+def changes_in(environment: str, changes: Iterable[str]) -> set[str]:
+    """Return the names of the changes that concern an environment, as a run of one has them."""
+    return {key for name, key in map(split_key, changes) if name in ("", environment)}
+
+
 def changes_since(checkpoint: Checkpoint, config: Config, inputs: dict[str, str]) -> dict[str, str]:
     """Return "before -> now" for each setting and input that differs."""
     record = checkpoint.record
-    before = stored_settings(record.config, config.environment)
-    now = stored_settings(json.loads(json.dumps(without_secrets(config))), config.environment)
+    before = stored_settings(record.config, config.variables)
+    now = stored_settings(json.loads(json.dumps(without_secrets(config))), config.variables)
     changes = {
         key: f"{before.get(key)!r} -> {now.get(key)!r}"
         for key in sorted(before.keys() | now.keys())
@@ -152,13 +219,14 @@ def announce_resume(checkpoint: Checkpoint, config: Config, changes: dict[str, s
     """Log where the run resumes, what has changed, and any optimizer that was not saved."""
     log.info("Resuming after step %d, from %s", checkpoint.record.progress.step, checkpoint.folder)
     _log(changes)
-    if change := changes.get("the training data"):
-        log.warning(
-            "warning: The training data has changed since the checkpoint (%s). The run keeps its "
-            "place in the epoch, but the order of rows is new, so this epoch may repeat some rows "
-            "and skip others.",
-            change,
-        )
+    for name, own in config.by_environment.items():
+        if change := changes.get(key_in(name, TRAINING_DATA)):
+            warning = (
+                f"The training data has changed since the checkpoint ({change}). The run keeps its "
+                "place in the epoch, but the order of rows is new, so this epoch may repeat some "
+                "rows and skip others."
+            )
+            log.warning("warning: %s", own.membership.about(warning))
     for role, parts in checkpoint.record.contents.items():
         if "optimizer" not in parts and not config.trainer.val_only:
             log.warning("warning: The %s's optimizer was not saved, and starts fresh.", role)
@@ -170,7 +238,7 @@ def require_same_run(checkpoint: Checkpoint, changes: dict[str, str]) -> None:
     Log the other changes.
     """
     harmless = [*OPERATIONAL, *(PATHS_WITH_DIGEST if checkpoint.record.inputs else ())]
-    if all(matches(name, harmless) for name in changes):
+    if all(matches(split_key(name)[1], harmless) for name in changes):
         return _log(changes)
     raise UserError(
         f"{checkpoint.folder.parent} holds a run that finished at step "

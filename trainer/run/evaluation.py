@@ -10,21 +10,22 @@ import numpy as np
 
 from config.errors import RunError, UserError, one_line, printable
 from config.log import log
-from config.schema import ACTOR, MODE, REWARD_MODEL, ROLLOUT, Config
+from config.schema import ACTOR, ACTOR_ROLE, MODE, ROLLOUT, Config
 from config.show import without_secrets
-from reward.client import RewardClient
 from rollout.batch import Array, Batch, Finish
 from trainer.algorithms.registry import roles_of
+from trainer.checks.inputs import start_reward_clients
 from trainer.checks.preflight import checked_inputs
 from trainer.cluster.generator import Generator
 from trainer.cluster.start import start_workers
 from trainer.cluster.stop_signals import StopSignals
 from trainer.console.bars import bar
-from trainer.data.prompts import PromptSet, has_images
-from trainer.episodes.environment import Environment, start_environment
+from trainer.data.mixed_rows import MixedRows
+from trainer.data.prompts import PromptSet
+from trainer.episodes.environment import Environment, reward_role_names, start_environments
 from trainer.episodes.failed_episodes import KIND, UNSAMPLED
 from trainer.evaluation.pass_at_k import are_right, pass_at_k, sizes_of_k
-from trainer.evaluation.validation import in_parts
+from trainer.evaluation.validation import held_out, in_parts
 from trainer.memory.plan import GPU_MEMORY_UTILIZATION
 from trainer.monitoring.dumps import Record, records, write_lines
 from trainer.monitoring.meter import Meter
@@ -48,7 +49,7 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
 
     A sample is right if its `acc`, or else its score, is at least `right_from`.
     """
-    engine_only = {
+    engine_only: dict[str, Any] = {
         "trainer.default_local_dir": str(out),
         # An algorithm that needs no scores would let rows without a ground truth pass, and score 0.
         "algorithm.name": None,
@@ -56,35 +57,36 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
         f"{ACTOR}.policy_loss.loss_mode": "vanilla",
         MODE: "sync",  # Nothing trains, so the engines take the trainer's devices.
         f"{ROLLOUT}.nnodes": 0,
-        f"{ROLLOUT}.free_cache_engine": False,
-        GPU_MEMORY_UTILIZATION: config.value(GPU_MEMORY_UTILIZATION) or ENGINE_ONLY_UTILIZATION,
     }
+    # A reward model takes turns with the engine, as it does when a training run validates.
+    declare_roles = roles_of if reward_role_names(config) else None
+    if not declare_roles:
+        utilization = config.value(GPU_MEMORY_UTILIZATION) or ENGINE_ONLY_UTILIZATION
+        engine_only |= {f"{ROLLOUT}.free_cache_engine": False, GPU_MEMORY_UTILIZATION: utilization}
     config = with_plugins(with_persistent_paths(config.with_values(engine_only)))
     out = config.trainer.run_folder
     if (out / SAMPLES).exists():
         raise UserError(f"{out} holds an evaluation already. Name another folder with --out.")
-    with StopSignals().handled(), RewardClient(config.reward) as reward_client:
-        _, prompts = checked_inputs(config, reward_client)
-        config = config.with_values({"has_images": has_images(config, prompts)})
-        if "model" in prompts.store.styles and not config.reward.reward_model.url:
-            raise UserError(
-                f"Some rows are scored by {REWARD_MODEL}, and only the engine is loaded here. Give "
-                "the same overrides and trainer.val_only=true to `python -m trainer.main_ppo`, or "
-                f"serve the model and set {REWARD_MODEL}.url."
-            )
-        model = roles_of(config)["actor"].folder()  # This downloads it once, and not on every rank.
-        with start_workers(config, None, out / "logs") as workers:
+    with StopSignals().handled(), start_reward_clients(config) as reward_clients:
+        config, _, rows = checked_inputs(config, reward_clients)
+        # This downloads each once, and not on every rank.
+        folders = {name: role.folder() for name, role in roles_of(config).items()}
+        with start_workers(config, declare_roles, out / "logs") as workers:
             assert workers.generator
-            environment = start_environment(workers, prompts, reward_client)
-            environment = environment.for_evaluation(prompts, config.rollout.val_kwargs)
+            environments = start_environments(workers, rows, reward_clients)
             at_once = SAMPLES_PER_WORKER * workers.group.world_size
-            outcomes = _sample(workers.generator, environment, at_once, out / SAMPLES, right_from)
-    n = config.rollout.val_kwargs.n
-    sources = {source: _results(rows, n) for source, rows in outcomes.items()}
+            sources: dict[str, Any] = {}
+            for environment in held_out(environments, rows, config).values():
+                found = _sample(workers.generator, environment, at_once, out / SAMPLES, right_from)
+                n = environment.group_size
+                sources |= {source: _results(outcomes, n) for source, outcomes in found.items()}
     print(printable("\n".join(line for pair in sources.items() for line in _lines(*pair))))
+    if config.environments:
+        mean = np.mean([own["metrics"]["accuracy"]["value"] for own in sources.values()])
+        print(f"The mean accuracy of the environments is {mean:.1%}.")
     record = {
         "format": FORMAT,
-        "model": str(model),
+        "model": str(folders[ACTOR_ROLE]),
         "right_from": right_from,
         "sources": sources,
         "config": without_secrets(config),
@@ -114,14 +116,15 @@ def _sample(
             unplayed = {row["row"] for row in rows if row.get(KIND) == UNSAMPLED}
             for row in rows:
                 if row["row"] not in unplayed:
-                    outcomes[row["data_source"]].append((row["right"], row["was_cut"], KIND in row))
+                    source = prompts.membership.name or row["data_source"]
+                    outcomes[source].append((row["right"], row["was_cut"], KIND in row))
             show(done / len(parts))
     return outcomes
 
 
 def _records(batch: Batch, prompts: PromptSet, n: int, right: Array) -> Iterator[Record]:
     lengths = batch.row_sums(batch.sampled).astype(int)
-    for row, record in enumerate(records(batch, prompts)):
+    for row, record in enumerate(records(batch, MixedRows({prompts.membership.name: prompts}))):
         yield record | {
             "score": batch.extras["score"][row],
             "right": bool(right[row]),

@@ -9,18 +9,18 @@ from config.errors import TemporaryError, raise_problems
 from config.log import log
 from config.schema import Config
 from config.show import without_secrets
-from reward.client import RewardClient
 from single_controller.base.errors import MissingDevicesError, WorkerError
 from trainer.algorithms.base import Algorithm, Setup
 from trainer.algorithms.registry import algorithm_class, roles_of
+from trainer.checks.inputs import RewardClients
 from trainer.cluster.start import Workers, start_workers
 from trainer.cluster.stop_signals import StopSignals
+from trainer.curriculum.base import Curriculum
 from trainer.curriculum.order import RunLength
 from trainer.curriculum.stack import build_curriculum
-from trainer.data.prompts import PromptSet
-from trainer.data.splits import held_out_rows
-from trainer.episodes.backlog import read_snapshot
-from trainer.episodes.environment import start_environment
+from trainer.data.mixed_rows import MixedRows
+from trainer.episodes.environment import start_environments
+from trainer.episodes.places import own_snapshot, starting_snapshot
 from trainer.memory.out_of_memory import OutOfMemoryError
 from trainer.memory.workload import Workload
 from trainer.monitoring.history import History, summary
@@ -28,7 +28,10 @@ from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.warning_log import WarningLog
 from trainer.run.changes import (
     announce_resume,
+    changes_in,
     changes_since,
+    earlier_names,
+    held_out_fields,
     input_digests,
     require_same_run,
     with_earlier_split,
@@ -58,9 +61,9 @@ class Job:
     """
 
     config: Config
-    training_rows: PromptSet
-    validation_rows: PromptSet
-    reward_client: RewardClient
+    training_rows: MixedRows
+    validation_rows: MixedRows
+    reward_clients: RewardClients
     folder: RunFolder
     stop: StopSignals
     worker_class: type[ColocatedWorker]
@@ -132,22 +135,18 @@ class Job:
             loggers.rewind()
 
     def _train_on_new_workers(self, checkpoint: Checkpoint | None, loggers: LoggerGroup) -> None:
-        config, rows = self.config, self.training_rows
-        start, curriculum = Snapshot(_progress_of(checkpoint)), None
+        config = self.config
+        start, curricula = Snapshot(_progress_of(checkpoint)), {}
         # A mistake in a user's sampler should not wait for the workers to start.
         if not config.trainer.val_only:
-            if checkpoint:
-                changes = changes_since(checkpoint, config, self.inputs)
-                start = read_snapshot(checkpoint, config, rows, changes)
-            if config.data.sampler.class_path:
-                seed_plugins(config.trainer.seed, 0)
-            curriculum = build_curriculum(config, rows, start)
-        workload = Workload(rows.mean_length) if curriculum else Workload()
+            start = self._starting_snapshot(checkpoint)
+            curricula = self._curricula(start)
+        workload = Workload(self.training_rows.longest_mean) if curricula else Workload()
         with start_workers(
             config, roles_of, self.folder.logs, self.stop, workload, self.worker_class
         ) as workers:
             algorithm, setup = self._connect(workers, checkpoint, start.progress, loggers)
-            if not curriculum:
+            if not curricula:
                 return loggers.log(start.step, algorithm.validate(setup, start.step))
             algorithm.load_state_dict(start.progress.algorithm_state)
             record = CheckpointRecord(
@@ -157,17 +156,34 @@ class Job:
                 {},
                 without_secrets(config),
                 self.inputs,
-                held_out_rows(self.validation_rows) if config.data.val_fraction else "",
+                **held_out_fields(config, self.validation_rows),
             )
             checkpointer = Checkpointer(config.trainer, algorithm.models, self.folder, record)
             trainer = Trainer(
-                setup, algorithm, algorithm.source(setup, curriculum, start), checkpointer
+                setup, algorithm, algorithm.source(setup, curricula, start), checkpointer
             )
             try:
                 with self.stop.deferred():
                     trainer.fit()
             finally:
                 self.finished_step = max(self.finished_step, trainer.progress.step)
+
+    def _starting_snapshot(self, checkpoint: Checkpoint | None) -> Snapshot:
+        config, inputs = self.config, self.inputs
+        changes = changes_since(checkpoint, config, inputs) if checkpoint else {}
+        names = earlier_names(checkpoint, config, inputs) if checkpoint else {}
+        own_changes = {name: changes_in(name, changes) for name in config.by_environment}
+        return starting_snapshot(checkpoint, config, self.training_rows, names, own_changes)
+
+    def _curricula(self, start: Snapshot) -> dict[str, Curriculum]:
+        curricula = {}
+        for name, config in self.config.by_environment.items():
+            if config.data.sampler.class_path:
+                seed_plugins(config.trainer.seed, 0)
+            if config.trains:
+                rows = self.training_rows.by_environment[name]
+                curricula[name] = build_curriculum(config, rows, own_snapshot(start, name))
+        return curricula
 
     def _connect(
         self, workers: Workers, checkpoint: Checkpoint | None, start: Progress, loggers: LoggerGroup
@@ -180,18 +196,15 @@ class Job:
         assert workers.models
         algorithm = algorithm_class(config)(config, workers.models)
         generator: Any = workers.generator
-        environment: Any = None
-        setup = Setup(
-            config, rows, self.validation_rows, self.folder, loggers, generator, environment
-        )
+        setup = Setup(config, rows, self.validation_rows, self.folder, loggers, generator, {})
         algorithm.use_starting_weights(setup, start)
         if checkpoint:
             workers.models.load_checkpoint(checkpoint, config.trainer.val_only)
-        check_engine(workers, rows or self.validation_rows)
+        check_engine(workers, (rows or self.validation_rows).first)
         if generator:
-            needs_signal = algorithm.needs_signal
-            environment = start_environment(workers, rows, self.reward_client, needs_signal)
-        return algorithm, replace(setup, environment=environment)
+            started = start_environments(workers, rows, self.reward_clients, algorithm.needs_signal)
+            setup = replace(setup, environments=started)
+        return algorithm, setup
 
     def _is_finished(self, checkpoint: Checkpoint) -> bool:
         """Return whether nothing is left to do. A run can stop between last step and export."""

@@ -2,15 +2,14 @@
 
 from config.log import forget_warnings, log
 from config.schema import Config
-from reward.client import RewardClient
 from rollout.models.files import is_available_offline
-from trainer.algorithms.registry import algorithm_class, roles_of
+from trainer.algorithms.registry import roles_of
+from trainer.checks.inputs import start_reward_clients
 from trainer.checks.preflight import checked_inputs
 from trainer.checks.settings import setting_notes
 from trainer.cluster.node_checks import cluster_findings
 from trainer.cluster.stop_signals import StopSignals
 from trainer.console.findings import report_findings
-from trainer.data.prompts import has_images
 from trainer.monitoring.warning_log import WarningLog
 from trainer.plugins import with_plugins
 from trainer.run.job import Job
@@ -30,16 +29,12 @@ def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker
             return
         with (
             WarningLog(setting_notes(config)) as warnings,
-            RewardClient(config.reward, idle=config.supervised) as reward_client,
+            start_reward_clients(config) as reward_clients,
         ):
-            training, validation = checked_inputs(config, reward_client)
-            from_data = algorithm_class(config).settings_from_data(training)
-            from_data["has_images"] = has_images(config, training, validation)
-            config = config.with_values(from_data)
+            config, training, validation = checked_inputs(config, reward_clients)
             if not all(is_available_offline(role.model.path) for role in roles_of(config).values()):
                 log.info("Checking the devices before the weights are downloaded.")
                 report_findings(cluster_findings(config, roles_of(config)))
             with RunFolder(config) as folder:
-                Job(config, training, validation, reward_client, folder, stop, worker_class).run(
-                    warnings
-                )
+                job = Job(config, training, validation, reward_clients, folder, stop, worker_class)
+                job.run(warnings)

@@ -41,7 +41,7 @@ class Trainer:
         self.checkpointer = checkpointer
         self.config = config.trainer
         self.models = algorithm.models
-        self.recorder = Recorder(folder.trainer_config, folder, rows, config.rollout.n)
+        self.recorder = Recorder(folder.trainer_config, folder, rows, config.widest.rollout.n)
         gap = explained_gap(config, algorithm.actor.info.is_fp32)
         self.health = HealthMonitor(config, gap, algorithm.needs_signal)
         self.callbacks = Callbacks(config.trainer.callbacks, rows)

@@ -31,7 +31,8 @@ def explained_gap(config: Config, is_fp32: bool) -> float:
     has_quantized_cache = options.get("kv_cache_dtype", "auto") != "auto"
     if config.rollout.quantization or options.get("quantization") or has_quantized_cache:
         gap = QUANTIZED_GAP
-    return gap / min(config.rollout.temperature, 1)
+    temperatures = (own.rollout.temperature for own in config.by_environment.values())
+    return gap / min(*temperatures, config.rollout.temperature, 1)
 
 
 def check_engine(workers: Workers, rows: PromptSet) -> None:
@@ -39,7 +40,7 @@ def check_engine(workers: Workers, rows: PromptSet) -> None:
 
     This must come before agents are started.
     """
-    config, generator, models = workers.config, workers.generator, workers.models
+    config, generator, models = workers.config.widest, workers.generator, workers.models
     if not (generator and models and len(rows)) or config.trainer.model_check == "skip":
         return
     text, *with_image = _prompts(rows, config.context_length)

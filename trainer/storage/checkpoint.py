@@ -56,6 +56,16 @@ class Progress:
     """The state of the user's sampler, as a pickle of plain data in base64."""
     mixture_draws: list[int] = field(default_factory=list)
     """How many rows each data set of a mixture has given."""
+    first_id: int = 0
+    """The id of the first group. Each of several environments has a range of its own."""
+    environments: dict[str, "Progress"] = field(default_factory=dict)
+    """The place of each environment that the run has had, by its name."""
+
+    @staticmethod
+    def of(stored: dict[str, Any]) -> "Progress":
+        places = {name: Progress.of(own) for name, own in stored.get("environments", {}).items()}
+        nested: dict[str, Any] = {"backlog": Backlog(**stored["backlog"]), "environments": places}
+        return Progress(**stored | nested)
 
 
 @dataclass(frozen=True)
@@ -75,6 +85,7 @@ class CheckpointRecord:
     """The identities of the rows that `data.val_fraction` has held out."""
     files: dict[str, int] = field(default_factory=dict)
     """The size in bytes of each file, by its path within the checkpoint."""
+    held_out_by_environment: dict[str, str] = field(default_factory=dict)
 
 
 class DamagedCheckpointError(Exception):
@@ -100,9 +111,7 @@ class Checkpoint:
             )
         try:
             stored = read_record("checkpoint", folder / RECORD)
-            progress = stored["progress"]
-            progress["backlog"] = Backlog(**progress["backlog"])
-            stored["progress"] = Progress(**progress)
+            stored["progress"] = Progress.of(stored["progress"])
             record = CheckpointRecord(**stored)
             _require_paths_inside(record)
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -126,7 +135,7 @@ def _require_paths_inside(record: CheckpointRecord) -> None:
     """Raise ValueError if a value that becomes part of a path could lead out of the run folder."""
     if not isinstance(record.progress.step, int):
         raise ValueError("its step is not a number")
-    for name in (record.run_id, *record.files, *record.contents):
+    for name in (record.run_id, *record.files, *record.contents, *record.progress.environments):
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise ValueError(f"{name} is outside its folder")
 

@@ -9,6 +9,7 @@ import psutil
 
 from config.log import log
 from config.schema import DISTILLATION, MODEL, REWARD_MODEL, TEACHERS, Config
+from config.schema.environments import key_in
 
 OUTPUTS = (
     "trainer.default_local_dir",
@@ -52,6 +53,11 @@ def with_persistent_paths(config: Config) -> Config:
     inputs = [*INPUTS, *teachers]
     values |= {key: input_path(config.value(key)) for key in inputs if config.value(key)}
     values |= {key: list(map(input_path, config.value(key))) for key in INPUT_LISTS}
+    for name, own in config.environments.items():
+        single = [key for key in INPUTS if own.get(key)]
+        values |= {key_in(name, key): input_path(own[key]) for key in single}
+        lists = [key for key in INPUT_LISTS if key in own]
+        values |= {key_in(name, key): list(map(input_path, own[key])) for key in lists}
     if changed := [f"{key}={value}" for key, value in values.items() if value != config.value(key)]:
         log.warning(
             "note: This job runs in Ray's temporary copy of the working directory, so relative "

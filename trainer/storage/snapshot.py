@@ -18,6 +18,8 @@ class Snapshot:
     episodes: list[Batch] = field(default_factory=list)
     """What the groups of the backlog have generated so far."""
     budget: BudgetState | None = None
+    environments: dict[str, "Snapshot"] = field(default_factory=dict)
+    """In a run of several environments, the snapshot of each that trains."""
 
     @staticmethod
     def of(
@@ -34,3 +36,10 @@ class Snapshot:
         """Write the parts that have files of their own. The progress is part of the record."""
         write_buffer(self.episodes, folder)
         write_budget(self.budget, folder)
+        for name, own in self.environments.items():
+            own.write(folder_of(name, folder))
+
+
+def folder_of(environment: str, checkpoint: Path) -> Path:
+    """Return where a checkpoint has an environment's files. A run of one has them at its top."""
+    return checkpoint / "environments" / environment if environment else checkpoint

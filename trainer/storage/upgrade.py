@@ -49,12 +49,13 @@ STEPS: dict[str, list[Callable[[Record], Record]]] = {
         _adding(),  # Format 3 gives the buffer's tokens a file of their own.
         _adding(),  # Format 4 marks dithered weights, and counts the draws of a mixture.
         lambda record: record | {"progress": _with_algorithm_state(record["progress"])},
-        _adding(),  # Format 6 adds the loss scale of fp16, and marks weights dithered for it.
+        _adding(),  # Format 6 adds what fp16 needs, and the places of several environments.
     ],
     "episodes": [
         _adding(images=[]),  # Format 2 also adds branches, turn rewards and choices of experts.
         _adding(),  # Format 3 adds the kept sets.
         _with_algorithm_state,
+        _adding(),  # Format 5 adds each row's temperature, in a run that has several.
     ],
     "samples": [
         _adding(),  # Format 2 adds an agent's branches.

@@ -53,6 +53,7 @@ def local_slice(packed: PackedSequence, group: Any) -> PackedSequence:
         routed_experts=choices,
         kept_sets=packed.kept_sets and packed.kept_sets.take(is_local),
         listed_ids=None if packed.listed_ids is None else packed.listed_ids[local_targets],
+        temperatures=None if packed.temperatures is None else packed.temperatures[local_targets],
         local_targets=local_targets,
         total_targets=len(is_local),
     )

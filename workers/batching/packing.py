@@ -83,6 +83,8 @@ class PackedSequence:
     """The tokens that each of the `targets` was sampled from, if any was restricted."""
     listed_ids: Tensor | None = None
     """Further tokens whose log-probs are wanted at each of the `targets`, as [targets, k]."""
+    temperatures: Tensor | None = None
+    """The temperature at which each of the `targets` was sampled, if they may differ."""
     local_targets: Tensor | None = None
     """Under sequence parallelism, the indices of this rank's `targets` among those of the full
     sequence."""
@@ -117,6 +119,11 @@ def pack(batch: Batch, device: torch.device) -> PackedSequence:
     spans = [range(image.places[0], image.places[-1] + 1) for image in image_inputs]
     uses_mrope = any(image.grid for image in image_inputs)
     choices = choices_by_position(batch, tree)
+    temperatures = None
+    if batch.temperatures is not None:
+        temperatures = to_device(
+            batch.spread(batch.temperatures)[batch.mask], device, torch.float32
+        )
     return PackedSequence(
         input_ids=tensor(np.concatenate([one.token_ids for one in segments]))[None],
         position_ids=tensor(axes[:, None] if uses_mrope else axes[:1]),
@@ -130,5 +137,6 @@ def pack(batch: Batch, device: torch.device) -> PackedSequence:
         image_inputs=image_inputs,
         routed_experts=None if choices is None else to_device(choices, device),
         kept_sets=trained_sets(batch),
+        temperatures=temperatures,
         listed_ids=None if batch.teacher_ids is None else tensor(batch.teacher_ids[batch.mask]),
     )

@@ -104,6 +104,14 @@ class PolicyModel(TokenModel):
             _, _, at_listed, _ = run_head(replace(self.transform, temperature=1.0), listed=listed)
         return _by_row(packed, log_probs=log_probs, entropy=entropy, listed_log_probs=at_listed)
 
+    def _run_backbone(self, packed: PackedSequence) -> Tensor:
+        hidden = super()._run_backbone(packed)
+        if packed.temperatures is None:
+            return hidden
+        # A head without a bias or a soft cap is linear, so this scales each target's logits.
+        factors = self.transform.temperature / packed.temperatures
+        return (hidden * factors[:, None]).to(hidden.dtype)
+
     def stock_log_probs(self, packed: PackedSequence) -> Tensor:
         """Return the log-probs of the model's own head, for the start-up probe to compare with."""
         logits = packed.at_predictors(self.network(**self._inputs(packed)).logits[0])

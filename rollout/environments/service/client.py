@@ -66,11 +66,15 @@ class AgentService:
             raise
         return service
 
-    def open(self, sampling: Sampling, stream: str) -> "AgentRequests":
+    def fileno(self) -> int:
+        """Return the descriptor that becomes readable when something has happened."""
+        return self._channel.fileno()
+
+    def open(self, sampling: Sampling, stream: str, first_request_id: int = 0) -> "AgentRequests":
         """Begin a rollout."""
         rollout = len(self._inboxes)
         self._inboxes.append([])
-        self.send(rollout, "open", sampling, stream)
+        self.send(rollout, "open", sampling, stream, first_request_id)
         return AgentRequests(self, rollout)
 
     def send(self, rollout: int, method: str, *arguments: object) -> None:

@@ -38,9 +38,8 @@ class Server:
     def _obey(self, rollout: int, method: str, *arguments: Any) -> None:
         try:
             if method == "open":
-                sampling, stream = arguments
                 report = partial(self._report, rollout)
-                self._rollouts[rollout] = AgentRollout(self._agents, sampling, stream, report)
+                self._rollouts[rollout] = AgentRollout(self._agents, report, *arguments)
             else:
                 getattr(self._rollouts[rollout], method)(*arguments)
         except Exception as error:  # The event loop would only log it.

@@ -9,6 +9,7 @@ from rollout.tokenizer import Tokenizer
 from tests.support.launches import ACTOR, MODEL, job_of, verl_row, write_parquet
 from tests.support.models import EOS
 from trainer.algorithms.distillation import add_teacher_prompts
+from trainer.data.mixed_rows import MixedRows
 from trainer.data.splits import load_splits
 from trainer.monitoring.meter import Meter
 
@@ -40,7 +41,7 @@ def taught(tmp_path, model, *options, scores=(0, 1, 0.5, 0, 0, np.nan)):
         scores=np.array(scores),
         extras={"feedback": objects(["wrong", "", "", "end</s>", " ", None])},
     )
-    batch = add_teacher_prompts(batch, prompts, config.sdpo, 512, meter := Meter())
+    batch = add_teacher_prompts(batch, MixedRows({"": prompts}), config.sdpo, 512, meter := Meter())
     assert not any(EOS in ids for ids in batch.teacher_prompts), "feedback stays text"
     texts = [tokenizer.backend.decode(ids) for ids in batch.teacher_prompts]
     assert all(text.endswith("\na:") for text in texts if text)

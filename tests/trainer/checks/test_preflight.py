@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 
 from config.errors import UserError
-from reward.client import RewardClient
 from tests.support.launches import (
     ACTOR,
     MODEL,
@@ -23,13 +22,13 @@ from tests.support.launches import (
 from tests.support.mirror import open_mirror
 from tests.support.models import write_adapter, write_chat_model, write_classifier
 from trainer import doctor
-from trainer.checks.inputs import load_inputs
+from trainer.checks.inputs import load_inputs, start_reward_clients
 from trainer.checks.preflight import preflight
 
 
 def findings(*overrides):
     config = job_of(*overrides)
-    with RewardClient(config.reward) as pool:
+    with start_reward_clients(config) as pool:
         return [
             finding
             for finding in preflight(config, load_inputs(config), pool)

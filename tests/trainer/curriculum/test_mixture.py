@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from config.schema import DataConfig, TrainerConfig
+from config.schema.environments import Membership
 from tests.support.launches import (
     job_of,
     read_metrics,
@@ -21,8 +22,10 @@ from trainer.storage.checkpoint import Progress
 DATA_SETS = np.repeat([0, 1, 2], [60, 30, 30])
 
 
-class MixedRows(list):
+class WeightedRows(list):
     """Each row is the number of its data set."""
+
+    membership = Membership()
 
     def data_sets(self):
         return np.array(self)
@@ -32,7 +35,7 @@ def order_of(weights, start, batch_size=8):
     data = DataConfig(
         train_files=["a", "b", "c"], train_weights=weights, train_batch_size=batch_size, seed=1
     )
-    return Order(MixedRows(DATA_SETS), data, TrainerConfig(), 1, start)
+    return Order(WeightedRows(DATA_SETS), data, TrainerConfig(), 1, start)
 
 
 def take(order, count):

@@ -4,7 +4,6 @@ import tempfile
 import time
 from concurrent.futures import Future
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from hypothesis import strategies as st
 
 from config.errors import StopError
 from config.failures import Failure
-from tests.support.counting import CountingGroup, InstantRewards, Rows, counting_scheduler
+from tests.support.counting import CountingGroup, InstantRewards, Rows, counting_scheduler, stored
 from tests.support.launches import ROLLOUT, config_with
 from trainer.monitoring.meter import Meter
 
@@ -79,9 +78,7 @@ def steps_of(configs, rows, speeds, resumes=()):
         yield batch, meter | scheduler.metrics(batch)
         if progress.step in resumes:
             with tempfile.TemporaryDirectory() as name:
-                record = SimpleNamespace(progress=progress)
-                checkpoint = SimpleNamespace(folder=Path(name), record=record)
-                scheduler.snapshot.write(checkpoint.folder)
+                checkpoint = stored(scheduler.snapshot, Path(name))
                 group = CountingGroup(speeds)
                 scheduler = counting_scheduler(configs[-1], rows, group, checkpoint, turns)
         group.version = progress.step
@@ -218,7 +215,7 @@ def test_each_episode_is_scored_once_and_before_the_longest_has_ended():
     scheduler = counting_scheduler(
         BASE.with_values({"data.train_batch_size": 2}), Rows([(1, True), (9, True)]), group
     )
-    pool, seen = scheduler.environment.rewards.reward_client, []
+    pool, seen = scheduler.environments[""].rewards.reward_client, []
     group.wait_for_any = lambda calls, _: seen.append(pool.calls) or calls
     assert scheduler.next(Meter()).scores.tolist() == [0, 1, 0, 1]
     assert (seen, pool.calls) == ([0, 2, 2, 2, 2], 4)
@@ -256,10 +253,10 @@ def test_an_outage_of_the_reward_is_not_taken_for_groups_without_signal(messages
         Rows((n, True) for n in range(1, 400)),
         CountingGroup([1]),
     )
-    scheduler.environment.rewards.reward_client.fails_after = 14
+    scheduler.environments[""].rewards.reward_client.fails_after = 14
     with pytest.raises(StopError, match="retries did not mend"):
         scheduler.next(Meter())
-    assert scheduler.curriculum.state_dict()["prompts_drawn"] < 30
+    assert scheduler.curricula[""].state_dict()["prompts_drawn"] < 30
 
 
 def test_a_group_that_grows_has_each_episode_scored_and_counted_once(monkeypatch):
