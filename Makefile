@@ -27,11 +27,13 @@ harnesses: .venv/.tandem
 test: env
 	scripts/install_system_packages.sh ip iproute2
 	scripts/install_system_packages.sh chromium chromium
+	scripts/install_system_packages.sh bwrap bubblewrap
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-slow: .venv/.slow harnesses
 	scripts/install_system_packages.sh ip iproute2
 	scripts/install_system_packages.sh chromium chromium
+	scripts/install_system_packages.sh bwrap bubblewrap
 	scripts/install_system_packages.sh slurmctld slurmctld slurmd slurm-client munge
 	$(BIN)/python -m pytest -m slow
 

@@ -29,6 +29,8 @@ NOT_INHERITED_WITH = {
         "reward.{custom_reward_function.*,functions,weights}"
     ],
     AGENTS: [AGENTS, f"{ROLLOUT}.agent.name"],
+    # Another command stays in the run's workspace, or it would get the bare host unasked.
+    f"{ROLLOUT}.agent.{{path,openenv_url}}": [f"{ROLLOUT}.agent.workspace.*"],
 }
 """An environment that sets one of these replaces the run's choice, in whichever keys that is."""
 _WEIGHT = dict(settings_of(EnvironmentConfig))[WEIGHT]

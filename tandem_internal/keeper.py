@@ -12,6 +12,7 @@ import signal
 import sys
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
@@ -20,6 +21,8 @@ from tandem_internal.child import END_SIGNAL
 from tandem_internal.machine import STOP_SIGNALS
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+CLEANER, CLEANER_WAIT_S = "tandem-cleaner", 120.0
+"""The name of a process that tidies up after its owner, and how long a keeper lets it."""
 AWAITED = END_SIGNAL, signal.SIGCHLD
 
 
@@ -44,7 +47,7 @@ def keep(parent: int, descriptor: int) -> None:
     if child := os.fork():
         os.close(descriptor)
         status = _wait_for(child)
-        kill_children_but(set())
+        _kill_cleaners_last()
         _end_with(status)
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, AWAITED)
@@ -93,6 +96,22 @@ def _wait_for(child: int) -> int:
         while (waited := os.waitpid(-1, os.WNOHANG))[0]:
             if waited[0] == child:
                 return os.waitstatus_to_exitcode(waited[1])
+
+
+def become_cleaner() -> None:
+    """Have the keepers above this process wait for it, once they have killed all else."""
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text(CLEANER)
+
+
+def _kill_cleaners_last() -> None:
+    cleaners = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            cleaners += [process] if process.name() == CLEANER else []
+    kill_children_but({process.pid for process in cleaners})
+    psutil.wait_procs(cleaners, CLEANER_WAIT_S)
+    kill_children_but(set())
 
 
 def _end_with(status: int) -> NoReturn:

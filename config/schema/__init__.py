@@ -50,3 +50,4 @@ from config.schema.training import (
     OptimConfig,
     UpdateConfig,
 )
+from config.schema.workspace import WorkspaceConfig

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from config.schema.fields import setting
+from config.schema.fields import section, setting
+from config.schema.workspace import WorkspaceConfig
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class AgentConfig:
     keep_thinking: bool = setting(False)
     """Keep earlier turns as they were sampled, even where the chat template would drop their
     thinking."""
+    workspace: WorkspaceConfig = section(WorkspaceConfig)
 
     @property
     def is_custom(self) -> bool:

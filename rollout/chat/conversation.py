@@ -104,6 +104,11 @@ class Conversation:
         self.turns = self.recorder.turns
 
     @property
+    def is_answering(self) -> bool:
+        """Whether a request of the agent's is waiting for its reply."""
+        return self._in_flight > 0
+
+    @property
     def has_turns_left(self) -> bool:
         """Whether the limits on turns and on length allow the last context another reply."""
         return not (self._is_full or self._limit_reached())

@@ -7,8 +7,8 @@ import logging
 import secrets
 import socket
 import traceback
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -97,6 +97,16 @@ class Endpoint:
 
     async def close(self) -> None:
         await self._runner.cleanup()
+
+    @asynccontextmanager
+    async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
+        """Answer on one more socket, such as one in a sandbox's network, until the block ends."""
+        assert self._runner.server
+        server = await asyncio.get_running_loop().create_server(self._runner.server, sock=listener)
+        try:
+            yield
+        finally:
+            server.close()
 
     @contextmanager
     def opened(self, conversation: Conversation) -> Iterator[str]:

@@ -47,7 +47,7 @@ class LoopConversation:
         tools: ToolClient,
         restart_clock: Callable[[], None] = lambda: None,
     ) -> None:
-        self._restart_clock = restart_clock
+        self.restart_clock = restart_clock
         self.conversation, self._tools, self._id = conversation, tools, uuid.uuid4().hex
         self._turn: Turn | None = None
         self._is_generating = False
@@ -155,7 +155,7 @@ class LoopConversation:
     def wait_in_line(self, note: str) -> None:
         """Say why the agent waits for its turn. That time does not count towards its timeout."""
         self.conversation.trace.note(note)
-        self._restart_clock()
+        self.restart_clock()
 
     def close(self) -> None:
         self._tools.forget(self._id)

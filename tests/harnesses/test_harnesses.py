@@ -26,6 +26,7 @@ from tests.support.launches import (
     write_parquet,
 )
 from tests.support.peers import needs_peers
+from tests.support.workspaces import require_bubblewrap
 
 EXAMPLES = ROOT / "examples" / "harnesses"
 EPISODES = 8
@@ -95,11 +96,12 @@ def host(tmp_path):
 def train(host, policy, tmp_path):
     """Takes one step, and gives its metrics and its episodes."""
 
-    def step(harness, *overrides, speaks=None):
+    def step(harness, *overrides, speaks=None, recipe=EXAMPLES / "run.sh"):
         if not is_installed(harness):
             pytest.skip(f"`make harnesses` has not installed {PACKAGES[harness]}")
         programs = HARNESSES / harness / "bin"
         variables = {"HARNESS": harness, "PATH": f"{programs}:{os.environ['PATH']}"}
+        variables["AGENT_VENV"] = str(programs.parent)
         if (programs / "python").exists():
             variables["HARNESS_PYTHON"] = str(programs / "python")
         rows = write_parquet(tmp_path / "rows.parquet", [verl_row(QUESTION, RIGHT, "products")])
@@ -114,7 +116,7 @@ def train(host, policy, tmp_path):
             "trainer={total_training_steps:1}",
             "trainer={default_local_dir:run,rollout_data_dir:episodes}",
         ]
-        print(host.run(EXAMPLES / "run.sh", *line, *overrides, cwd=tmp_path, env=variables).stdout)
+        print(host.run(recipe, *line, *overrides, cwd=tmp_path, env=variables).stdout)
         return read_metrics(tmp_path)[1], read_lines(tmp_path / "episodes" / "1.jsonl")
 
     return step
@@ -149,6 +151,16 @@ def test_smolagents_also_trains_with_forced_tool_calls(train):
     python = HARNESSES / "smolagents" / "bin" / "python"
     command = f"{ROLLOUT}.agent.command='{python} {EXAMPLES}/run_smolagents.py ToolCallingAgent'"
     assert_trained(*train("smolagents", command, speaks="smolagents_tools"))
+
+
+def test_mini_swe_agent_trains_on_a_harbor_task_without_a_launcher(train, tmp_path):
+    require_bubblewrap()
+    recipe = ROOT / "examples" / "harbor" / "run.sh"
+    task = f"data.train_files={recipe.parent}/tasks/product"
+    metrics, episodes = train("mini_swe_agent", task, recipe=recipe)
+    assert_trained(metrics, episodes)
+    assert metrics["agent/branches/max"] == 1 and "agent/unfinished_commands" not in metrics
+    assert not list(tmp_path.glob("**/answer.txt"))
 
 
 @needs_vllm

@@ -23,6 +23,7 @@ from trainer.checks.models import adapter_findings, measure, model_problems, ove
 from trainer.checks.output import ParameterCounts, folder_finding
 from trainer.checks.quantization import quantization_findings
 from trainer.checks.rewards import reward_findings, reward_server_findings
+from trainer.checks.workspaces import workspace_findings
 from trainer.cluster.engine_choice import engine_name, engine_problems, vllm_problems
 from trainer.cluster.launcher import joins_a_cluster
 from trainer.cluster.precision import precision_problems
@@ -172,6 +173,8 @@ def _data_findings(
     yield from run_check(
         "agents", agent_findings(config, training.encoder.tools, training.tokenizer, is_launch)
     )
+    if config.rollout.agent.workspace.enable:
+        yield from run_check("workspace", workspace_findings(config, training, validation))
     if config.trains:
         order = Order(training, config.data, config.trainer, config.rollout.n, Progress())
         if config.data.sampler.class_path and not is_launch:

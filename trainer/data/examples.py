@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from config.errors import raise_problems
-from config.schema import Config
+from config.errors import UserError, raise_problems
+from config.schema import ROLLOUT, Config
 from reward.scorers import DEFAULT_SOURCE, scorer_for
+from rollout.environments.workspaces.harbor import FOLDER_FIELD
 from rollout.models.specs import image_model_types
 from rollout.tokenizer import Messages
 from trainer.data.images import PLACEHOLDER, BadImageError, StoredImage, read_image
@@ -127,6 +128,7 @@ def read_example(location: str, row: Row, config: Config, accepts_images: bool) 
     agent_name = row.get(data.agent_name_key) if data.agent_name_key else None
     asked_style = scoring.get(data.reward_style_key) if data.reward_style_key else None
     _require_what_is_asked(location, agent_name, asked_style, config)
+    _require_workspace(location, row.get("extra_info"), config)
     style: Any = "model" if uses_reward_model(asked_style, config.reward) else "rule"
     if not is_given(truth) and style == "rule" and not config.reward.is_custom:
         if not config.has_own_judge:
@@ -168,6 +170,15 @@ def _require_what_is_asked(location: str, agent_name: Any, style: Any, config: C
         f"reward_model.{config.data.reward_style_key}": style_problem(style, config.reward),
     }
     raise_problems(f"{location}, column {name}: {text}" for name, text in problems.items() if text)
+
+
+def _require_workspace(location: str, extra_info: Any, config: Config) -> None:
+    is_task = isinstance(extra_info, dict) and extra_info.get(FOLDER_FIELD)
+    if is_task and not config.rollout.agent.workspace.enable:
+        raise UserError(
+            f"{location} is a task of Harbor's, which an agent solves in a workspace. Set "
+            f"{ROLLOUT}.agent.command and {ROLLOUT}.agent.workspace.enable=true."
+        )
 
 
 def read_images(

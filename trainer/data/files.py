@@ -13,9 +13,11 @@ import pyarrow as pa
 
 from config.errors import UserError, first_line
 from config.schema import DataConfig
+from rollout.environments.workspaces.harbor import TASK_FILE
 from trainer.console.bars import Bar, no_bar
 from trainer.data.blocks import BATCH_ROWS, Block
 from trainer.data.columnar import ARROW_FILE, ARROW_STREAM, PARQUET, arrow_blocks, parquet_blocks
+from trainer.data.harbor_tasks import task_row
 from trainer.data.rows import LocatedRow, WrittenFloat, place, too_deep, too_large
 from trainer.data.tables import Table, default_delimiter
 
@@ -66,6 +68,8 @@ def read_parts(file: Path, config: DataConfig, show: Bar) -> Iterator[LocatedRow
 
 
 def _parts(file: Path, raw: Any, config: DataConfig) -> Iterable[LocatedRow | Block]:
+    if file.name == TASK_FILE:
+        return [task_row(file)]
     # pyarrow and datasets go by the suffix, which is often wrong or absent, as for a pipe.
     magic = raw.peek(32)
     for start, problem in OTHER_FORMATS.items():

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from config.errors import UserError, first_line
+from trainer.data.harbor_tasks import task_file, task_files
 from trainer.data.hub import HubDataset
 
 HUB_NAME = re.compile(
@@ -18,11 +19,11 @@ def find_files(pattern: str, key: str) -> list[Path]:
     """Return the files that one entry of a list stands for. Errors cite the config `key`."""
     path = Path(pattern).expanduser()
     if path.is_dir():
-        return _files_in(path, None, key)
+        return task_files(path) or _files_in(path, None, key)
     if path.exists():
         return [path]
     if matches := sorted(map(Path, glob.iglob(str(path), recursive=True))):  # noqa: PTH207
-        return [file for file in matches if not file.is_dir()]
+        return [file for one in matches for file in (task_file(one) if one.is_dir() else [one])]
     folder, _, split = str(path).rpartition("@")
     if folder and Path(folder, "dataset_dict.json").is_file():
         return _files_in(Path(folder), split, key)

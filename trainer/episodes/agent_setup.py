@@ -73,9 +73,11 @@ def build_agents(
     if agent.is_custom:
         # Only these runs should import the web server.
         from rollout.environments.agents.user_agent import UserAgent
+        from rollout.environments.workspaces.agent import WorkspaceAgent
 
         memory = AGENTS_MEMORY_FRACTION * usable_memory() / max(1, replicas_per_node)
-        user_agent = UserAgent(agent, timeout_s, config.reward.is_custom)
+        kind = WorkspaceAgent if agent.workspace.enable else UserAgent
+        user_agent = kind(agent, timeout_s, config.reward.is_custom)
         most_at_once = agent.max_processes or min(MOST_AGENTS, math.ceil(memory / BYTES_PER_AGENT))
     tools = ToolClient(limits, timeout_s, agent.pass_env)
     return Agents(context, tools, user_agent, agent.timeout_s, most_at_once, config.reward)

@@ -15,6 +15,7 @@ from config.schema import MODEL, ROLLOUT, Config
 from config.schema.environments import key_in, split_key
 from config.secrets import HIDDEN, PLACEHOLDER, is_secret_name, unresolved
 from config.show import all_settings, flattened, stored_settings, without_secrets
+from trainer.data.harbor_tasks import folder_digest
 from trainer.data.mixed_rows import MixedRows, mixed_splits
 from trainer.data.prompts import PromptSet
 from trainer.data.splits import held_out_rows, split_as_before
@@ -23,6 +24,7 @@ from trainer.storage.resume import START_OVER
 
 TRAINING_DATA = "the training data"
 SPLIT_KEYS = ("data.val_fraction", "data.seed")
+FOLDER_KEYS = (f"{ROLLOUT}.agent.workspace.files", f"{ROLLOUT}.agent.workspace.tests")
 CODE_KEYS = (
     "reward.custom_reward_function.path",
     "reward.functions",
@@ -31,6 +33,7 @@ CODE_KEYS = (
     f"{ROLLOUT}.multi_turn.function_tool_path",
     f"{ROLLOUT}.multi_turn.tool_config_path",
     f"{ROLLOUT}.multi_turn.mcp_config_path",
+    *FOLDER_KEYS,
 )
 # These say where and how a run computes, and not what it learns.
 OPERATIONAL = [
@@ -42,6 +45,7 @@ OPERATIONAL = [
     f"{ROLLOUT}.{{nnodes,n_gpus_per_node,max_concurrent_episodes}}",
     f"{ROLLOUT}.{{checkpoint_engine.*,agent.max_processes,agent.host}}",
     "{*.expert_parallel_size,*.reshard_after_forward,*.nccl_timeout,reward.num_workers,reward.max_concurrent}",
+    f"{ROLLOUT}.agent.workspace.{{runtime,mounts,checked_tasks}}",
     "{*.url,*.api_key_env,*.requests.*}",
     f"{{{MODEL},critic.model}}.path",  # Other weights are refused, by their fingerprint.
 ]
@@ -67,6 +71,8 @@ def _own_digests(config: Config, training: PromptSet, validation: PromptSet) -> 
         names = [name.rpartition(":")[0] for name in names] if key == "reward.functions" else names
         if files := [file for name in names if (file := Path(name or "").expanduser()).is_file()]:
             digests[f"the file of {key}"] = _digest(b"".join(map(_code_in, files)))
+    for key in filter(config.value, FOLDER_KEYS):
+        digests[f"the folder of {key}"] = folder_digest(Path(config.value(key)).expanduser())
     if scripts := _scripts_in(config.rollout.agent.command or ""):
         digests[f"the script of {ROLLOUT}.agent.command"] = _digest(
             b"".join(file.read_bytes() for file in scripts)

@@ -8,9 +8,10 @@ from pathlib import Path
 import psutil
 
 from config.log import log
-from config.schema import DISTILLATION, MODEL, REWARD_MODEL, TEACHERS, Config
+from config.schema import DISTILLATION, MODEL, REWARD_MODEL, ROLLOUT, TEACHERS, Config
 from config.schema.environments import key_in
 
+WORKSPACE = f"{ROLLOUT}.agent.workspace"
 OUTPUTS = (
     "trainer.default_local_dir",
     "trainer.rollout_data_dir",
@@ -27,8 +28,15 @@ INPUTS = (
     f"{DISTILLATION}.teacher_path",
     "trainer.resume_from_path",
     "data.image_dir",
+    f"{WORKSPACE}.files",
+    f"{WORKSPACE}.tests",
 )
-INPUT_LISTS = ("data.train_files", "data.val_files", "trainer.replay_episodes")
+INPUT_LISTS = (
+    "data.train_files",
+    "data.val_files",
+    "trainer.replay_episodes",
+    f"{WORKSPACE}.mounts",
+)
 
 
 def with_persistent_paths(config: Config) -> Config:

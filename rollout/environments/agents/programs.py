@@ -17,6 +17,7 @@ from config.schema import ROLLOUT, AgentConfig
 from config.user_code import callable_in, import_file, user_imports_first
 from rollout.environments.adapters.classes import environment_agent
 from rollout.environments.adapters.openenv_agent import openenv_agent
+from rollout.environments.agents.steps import run_step
 from rollout.environments.remote import Agent, serve_episodes
 from tandem_internal.paths import TANDEM_ROOT
 
@@ -34,6 +35,8 @@ def load_program(config: AgentConfig, url: str) -> Program:
     os.environ.update(no_proxy=no_proxy, NO_PROXY=no_proxy)
     # That SDK would upload each episode to OpenAI.
     os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    if config.workspace.enable:
+        return run_step
     if config.command:
         os.environ["PATH"] = os.pathsep.join(
             [str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]
@@ -90,14 +93,19 @@ def _check_command(command: str) -> None:
         raise UserError(f"{KEY}.command: there is no file {script}. Check the path.")
 
 
-def _exec(command: str, url: str, key: str) -> None:
-    variables = os.environ | {
+def endpoint_variables(url: str, key: str) -> dict[str, str]:
+    """Return the variables that point the usual clients at an episode."""
+    return {
         "OPENAI_API_KEY": key,
         "ANTHROPIC_API_KEY": key,
         "OPENAI_BASE_URL": f"{url}/v1",
         "OPENAI_API_BASE": f"{url}/v1",
         "ANTHROPIC_BASE_URL": url,
     }
+
+
+def _exec(command: str, url: str, key: str) -> None:
+    variables = os.environ | endpoint_variables(url, key)
     variables.pop("ANTHROPIC_AUTH_TOKEN", None)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execve("/bin/sh", ["sh", "-c", command], variables)

@@ -1,0 +1,2 @@
+#!/bin/bash
+echo 'from statistics import median' > /app/stats.py

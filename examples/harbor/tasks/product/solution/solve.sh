@@ -1,0 +1,2 @@
+#!/bin/bash
+echo $((123 * 456)) > /app/answer.txt
