@@ -124,9 +124,10 @@ def fetch(config: Config) -> Iterator[str]:
     roles = roles_of(config.with_values({"algorithm.adv_estimator": "gae"}))
     for path, role in {role.model.path: role for role in reversed(roles.values())}.items():
         yield f"{path} is in {role.folder()}"
-    if (served := config.reward.reward_model).is_served:
-        folder = model_folder(served.model_path, f"{REWARD_MODEL}.model_path", weights=False)
-        yield f"The tokenizer of {served.model_path} is in {folder}"
+    for own in config.by_environment.values():
+        if (served := own.reward.reward_model).is_served:
+            folder = model_folder(served.model_path, f"{REWARD_MODEL}.model_path", weights=False)
+            yield f"The tokenizer of {served.model_path} is in {folder}"
     adapters = dict.fromkeys(role.model.lora_adapter_path for role in roles.values())
     yield from (f"{adapter} is in {adapter_folder(adapter)}" for adapter in adapters if adapter)
 

@@ -169,8 +169,7 @@ class SeparateGenerator(Generator):
         All ranks gather all weights, so any can send them.
         """
         for environment, agents in self._agents.items():
-            calls = _call_all(replicas, "start_agents", agents, environment)
-            replicas = list(self._finish(calls))
+            replicas = list(self._finish(_call_all(replicas, "start_agents", agents, environment)))
         if not replicas:
             return
         ranks = self._group.world_size
