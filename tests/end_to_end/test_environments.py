@@ -225,7 +225,7 @@ def test_environments_have_reward_models_of_their_own_also_in_an_evaluation(tmp_
     file = write_parquet(tmp_path / "chat.parquet", rows)
     line = [one for one in letter_task(tmp_path, model) if "custom_reward" not in one]
     line += [f"data={{train_files:{file},val_files:{file},train_batch_size:3}}"]
-    first, second = (write_classifier(tmp_path / name, seed=len(name)) for name in ("x", "yy"))
+    first, second = (write_classifier(tmp_path / str(n), num_hidden_layers=n) for n in (1, 2))
     for name, path in (("a", first), ("b", second), ("c", first)):
         line += own(name, f"reward.reward_model={{enable:true,model_path:{path}}}")
     train(*line, "trainer.total_training_steps=1")
