@@ -7,7 +7,7 @@ from typing import Any
 from config.compat.older_names import current_name
 from config.errors import UserError
 from config.key_patterns import is_under, matches
-from config.schema import ROLLOUT, SETTINGS, Config
+from config.schema import REWARD_MODEL, ROLLOUT, SETTINGS, Config
 from config.schema.environments import (
     ENVIRONMENTS,
     WEIGHT,
@@ -29,6 +29,9 @@ NOT_INHERITED_WITH = {
         "reward.{custom_reward_function.*,functions,weights}"
     ],
     AGENTS: [AGENTS, f"{ROLLOUT}.agent.name"],
+    # A key is meant for one server.
+    f"{REWARD_MODEL}.url": [f"{REWARD_MODEL}.api_key_env"],
+    "reward.judge.url": ["reward.judge.api_key_env"],
     # Another command stays in the run's workspace, or it would get the bare host unasked.
     f"{ROLLOUT}.agent.{{path,openenv_url}}": [f"{ROLLOUT}.agent.workspace.*"],
 }
@@ -71,7 +74,16 @@ def interpret_environments(
             if key in own_given or member.value(key) != config.value(key)
         }
     values = {ENVIRONMENTS: environments, "given": given, "variables": sorted(variables)}
-    return config.with_values(values), all_problems
+    return _with_shared_limit(config.with_values(values)), all_problems
+
+
+def _with_shared_limit(config: Config) -> Config:
+    """Let the run's settings that follow the response limit take the largest one that trains."""
+    trained = [own for own in config.by_environment.values() if own.trains] or [config]
+    limit = max(own.data.max_response_length for own in trained)
+    followers = [key for key, one in SETTINGS.items() if one.follows == "data.max_response_length"]
+    unset = [key for key in followers if not (is_own_key(key) or key in config.given)]
+    return config.with_values(dict.fromkeys(unset, limit))
 
 
 def _by_name(written: Written) -> tuple[dict[str, Written], list[str]]:

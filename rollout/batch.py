@@ -17,6 +17,8 @@ from rollout.branches import NOTHING, Branch, branches_of
 Array = NDArray[Any]
 SAMPLE_BITS = 16
 """The low bits of a row's id hold its sample number, and the others hold its group id."""
+IDS_PER_ENVIRONMENT = 2**32
+"""Each environment of a run numbers its groups in a range of this size."""
 
 
 class Finish(IntEnum):

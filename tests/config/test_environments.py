@@ -41,7 +41,17 @@ environments:
     assert code.reward.reward_kwargs.max_resp_len == 2000, "it follows the environment's limit"
     assert [own.context_length for own in (same, code, aime, config)] == [612, 2100, 1412, 2100]
     assert (config.widest.context_length, config.widest.rollout.n) == (2100, 4)
+    assert config.actor.loss_scale_factor == 2000
     assert list(setting_notes(config)) == []
+
+
+def test_the_runs_key_does_not_go_to_an_environments_own_server():
+    served = (
+        "reward.reward_model={enable:true,model_path:m,url:'http://localhost:1',api_key_env:KEY}"
+    )
+    config = job_of(*TWO, served, "environments.b.reward.reward_model.url=http://localhost:2")
+    keys = [own.reward.reward_model.api_key_env for own in config.by_environment.values()]
+    assert keys == ["KEY", None]
 
 
 @pytest.mark.parametrize(

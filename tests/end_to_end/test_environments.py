@@ -1,6 +1,7 @@
 """Runs of several environments, as users start them."""
 
 import json
+import shutil
 from collections import Counter
 
 import pytest
@@ -169,6 +170,10 @@ def test_a_run_of_one_gains_an_environment_loses_it_and_gets_it_back(tmp_path, m
         train(*line, *environments, f"trainer.total_training_steps={steps}")
     assert (rows_trained(tmp_path, "old"), rows_trained(tmp_path, "new")) == ([2, 3, 4, 5], [0, 1])
     assert messages.text.count("It is new") == 1
+    train(*line, *first, *second, "trainer={total_training_steps:5,save_freq:1}")
+    shutil.rmtree(tmp_path / "run/global_step_5/actor/huggingface")
+    with pytest.raises(UserError, match="the run has 1 steps, and it is at step 5"):
+        train(*line, *second, "trainer.total_epochs=1")
 
 
 def test_agent_name_chooses_a_rows_environment(tmp_path, model):

@@ -52,7 +52,7 @@ class Setup:
     def length(self) -> RunLength:
         """Where training ends. A run that only validates has no such end."""
         return RunLength(
-            len(self.training_rows), self.config.data.train_batch_size, self.config.trainer
+            self.training_rows.trained_count, self.config.data.train_batch_size, self.config.trainer
         )
 
 

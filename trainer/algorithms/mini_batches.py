@@ -6,7 +6,7 @@ import numpy as np
 
 from config.schema import UpdateConfig
 from config.schema.training import DEFAULT_MINI_BATCH_PROMPTS
-from rollout.batch import Array, Batch
+from rollout.batch import IDS_PER_ENVIRONMENT, Array, Batch
 from rollout.episodes import request_seed
 from trainer.cluster.model import Model
 from workers.losses.aggregation import Totals
@@ -22,9 +22,20 @@ class MiniBatch:
 
 def mini_batch_masks(batch: Batch, settings: UpdateConfig) -> list[Array]:
     """Return which rows each mini-batch holds. A group stays whole, and the last may be smaller."""
-    _, group_numbers = np.unique(batch.groups, return_inverse=True)
-    numbers = group_numbers // (settings.ppo_mini_batch_size or DEFAULT_MINI_BATCH_PROMPTS)
+    numbers = _group_places(batch) // (settings.ppo_mini_batch_size or DEFAULT_MINI_BATCH_PROMPTS)
     return [numbers == number for number in np.unique(numbers)]
+
+
+def _group_places(batch: Batch) -> Array:
+    """Return the place of each row's group, in an order that spreads each environment evenly.
+
+    Otherwise each optimizer step would see one environment. The batch's first group stays first.
+    """
+    group_ids, first_rows, of_row = np.unique(batch.groups, return_index=True, return_inverse=True)
+    environments = group_ids // IDS_PER_ENVIRONMENT
+    _, starts, own, counts = np.unique(environments, True, True, True)
+    way_through = (np.arange(len(group_ids)) - starts[own]) / counts[own]
+    return np.argsort(np.lexsort((first_rows, way_through)))[of_row]
 
 
 def optimizer_steps(model: Model, batch: Batch, computed: Array, counted: Array) -> list[MiniBatch]:

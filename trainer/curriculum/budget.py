@@ -145,13 +145,14 @@ class RolloutBudget(Curriculum):
         unsampled = self._full_size * (counts["groups"] + counts["skipped"]) - counts["responses"]
         saved_tokens = unsampled * counts["tokens"] / max(1, counts["responses"])
         metrics = self.inner.end_step(batch, surplus, step) | {
-            "rollout_budget/trained_score": known(batch.scores).mean(),
             "rollout_budget/generated_tokens": counts["tokens"],
             "rollout_budget/saved_tokens": round(saved_tokens),
             "rollout_budget/drawn_prompts": counts["groups"],
             "rollout_budget/skipped_prompts": counts["skipped"],
             "rollout_budget/never_solved": len(never_solved(self._memory.rows, self._full_size)),
         }
+        if len(batch):
+            metrics["rollout_budget/trained_score"] = known(batch.scores).mean()
         # The batch's own score would hardly move, since every group in it has signal.
         if self._scores:
             metrics["critic/score/mean"] = float(np.mean(self._scores))

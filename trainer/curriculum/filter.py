@@ -11,6 +11,7 @@ from config.log import log
 from config.schema import AlgorithmConfig, Mode
 from rollout.batch import Array, Batch, as_numbers
 from trainer.curriculum.base import Curriculum, Demand, Group, State, Verdict, known
+from trainer.data.prompts import PromptSet
 from trainer.monitoring.metrics import Metrics
 
 SCORE_METRICS = (None, "seq_reward", "seq_final_reward")
@@ -22,12 +23,18 @@ class Filter(Curriculum):
     """The curriculum that drops groups without signal, until a step should stop looking."""
 
     def __init__(
-        self, inner: Curriculum, config: AlgorithmConfig, mode: Mode, group_size: int, rows: int
+        self,
+        inner: Curriculum,
+        config: AlgorithmConfig,
+        mode: Mode,
+        group_size: int,
+        rows: PromptSet,
     ) -> None:
         self.inner = inner
         self._config = config
         self._mode = mode
-        self._most_without_signal = group_size * min(MAX_PROMPTS_WITHOUT_SIGNAL, rows)
+        self._most_without_signal = group_size * min(MAX_PROMPTS_WITHOUT_SIGNAL, len(rows))
+        self._membership = rows.membership
         self._counts: Counter[str] = Counter()
         """The step's judged and dropped groups, and its responses since the last signal."""
         self._latest_scores = np.zeros(0)
@@ -53,12 +60,12 @@ class Filter(Curriculum):
         return Verdict(dropped, grown={})
 
     def end_step(self, batch: Batch, surplus: int, step: int) -> Metrics:
-        """Raise if the step has found no group with signal, and warn if too few."""
+        """Warn if the step has too few groups with signal. A run of one stops if it has none."""
         judged = self._counts["judged"]
         dropped = self._counts["dropped"]
         self._counts.clear()
         rounds = math.ceil(judged / self._mode.round_size)
-        if not len(batch):
+        if not (len(batch) or self._membership.name):
             scores = self._latest_scores
             lately = f", lately {scores.mean():g} on average" if len(scores) else ""
             raise StopError(
@@ -67,10 +74,11 @@ class Filter(Curriculum):
                 "responses' length, or use data that the model sometimes solves."
             )
         if len(batch.prompts) < (size := self._mode.size_of(step)):
-            log.warning(
+            warning = (
                 f"{self._config.filter_key}: {rounds} round(s) gave only {len(batch.prompts)} of "
                 f"{size} prompts with signal; this step trains on those."
             )
+            log.warning("%s", self._membership.about(warning))
         return self.inner.end_step(batch, surplus, step) | {
             "train/num_gen_batches": rounds,
             "train/filtered_groups_ratio": dropped / max(judged, 1),

@@ -22,7 +22,7 @@ def build_curriculum(config: Config, rows: PromptSet, start: Snapshot) -> Curric
         budget = replace(budget, min_draw_probability=1)  # The user's sampler has the last word.
     if not config.algorithm.filter_key:
         return curriculum
-    filtered = Filter(curriculum, config.algorithm, config.mode, group_size, len(rows))
+    filtered = Filter(curriculum, config.algorithm, config.mode, group_size, rows)
     if not budget.enable:
         return filtered
     state = start.budget or fresh_state(len(rows))

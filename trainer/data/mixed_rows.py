@@ -21,6 +21,13 @@ class MixedRows:
         return self.by_environment[prompt.environment]
 
     @property
+    def trained_count(self) -> int:
+        """The number of rows, without those of environments that only validate."""
+        return sum(
+            len(own) for own in self.by_environment.values() if own.membership.share.fraction
+        )
+
+    @property
     def first(self) -> PromptSet:
         """The rows of the first environment that has any, which in a run of one are all."""
         return max(self.by_environment.values(), key=bool)

@@ -5,17 +5,18 @@ progress only counts the trained prompts. An environment that is removed keeps i
 its unfinished groups, for the case that it comes back.
 """
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 from config.log import log
 from config.schema import Config
+from rollout.batch import IDS_PER_ENVIRONMENT
 from trainer.data.mixed_rows import MixedRows
 from trainer.episodes.backlog import read_snapshot
 from trainer.storage.checkpoint import Backlog, Checkpoint, Progress
 from trainer.storage.snapshot import Snapshot, folder_of
-
-IDS_PER_ENVIRONMENT = 2**32
 
 
 def own_snapshot(snapshot: Snapshot, environment: str) -> Snapshot:
@@ -29,6 +30,27 @@ def joined_snapshot(earlier: Snapshot, own: dict[str, Snapshot], batch_size: int
     places = earlier.progress.environments | {name: one.progress for name, one in own.items()}
     step = earlier.step + 1
     return Snapshot(Progress(step, step * batch_size, environments=places), environments=own)
+
+
+def _in_time(place: Progress, config: Config) -> Progress:
+    """Return a place without the groups that a share which has shrunk could not train in time."""
+    mode, backlog = config.mode, place.backlog
+    if math.isinf(mode.max_staleness) or mode.drops_stale:
+        return place
+    kept: list[int] = []
+    for index, age in enumerate(backlog.ages):
+        last_step = place.step - age + int(mode.max_staleness)
+        if mode.trained_in(place.step + 1, last_step) > len(kept):
+            kept.append(index)
+    if dropped := len(backlog.ages) - len(kept):
+        note = f"{dropped} unfinished groups are dropped, since they would now become too stale."
+        log.warning("note: %s", config.membership.about(note))
+    by_group: dict[str, Any] = {
+        name: [column[index] for index in kept]
+        for name in ("draws", "ages", "rows", "prompts", "sizes")
+        if (column := getattr(backlog, name))
+    }
+    return replace(place, backlog=replace(backlog, **by_group))
 
 
 def starting_snapshot(
@@ -52,7 +74,10 @@ def starting_snapshot(
             continue
         earlier = earlier_names.get(name, name)
         if checkpoint and earlier in stored:
-            record = replace(checkpoint.record, progress=replace(stored[earlier], step=run.step))
+            place = replace(stored[earlier], step=run.step)
+            record = replace(
+                checkpoint.record, progress=_in_time(place, settings) if name else place
+            )
             part = Checkpoint(folder_of(earlier, checkpoint.folder), record)
             own[name] = read_snapshot(part, settings, rows.by_environment[name], changes[name])
             continue

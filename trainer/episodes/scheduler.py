@@ -17,6 +17,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from config.errors import StopError
 from config.schema import Config
 from rollout.batch import Batch
 from trainer.cluster.generator import Generator
@@ -164,7 +165,11 @@ class Scheduler(Source):
         self._pause(meter)
         # A curriculum raises if it has kept no group, so it comes before all that reads the batch.
         taken = {name: supply.end_step(*chosen[name]) for name, supply in self.supplies.items()}
-        batch = Batch.concat(own.batch for own in taken.values())
+        if not len(batch := Batch.concat(own.batch for own in taken.values())):
+            raise StopError(
+                "No group of any environment has signal: all responses to a prompt score the same. "
+                "Check the rewards and the responses' length, or use data that is sometimes solved."
+            )
         if self.config.has_several_temperatures:
             names = [batch.prompts[group_id].environment for group_id in batch.groups.tolist()]
             temperatures = [self.environments[name].sampling.temperature for name in names]

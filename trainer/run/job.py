@@ -2,12 +2,14 @@
 
 import os
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from config.errors import TemporaryError, raise_problems
+from config.errors import TemporaryError, UserError, raise_problems
 from config.log import log
 from config.schema import Config
+from config.schema.environments import split_key
 from config.show import without_secrets
 from single_controller.base.errors import MissingDevicesError, WorkerError
 from trainer.algorithms.base import Algorithm, Setup
@@ -98,6 +100,7 @@ class Job:
                 )
                 return
             raise_problems(resume_problems(self.start, self.config, self.roles, self.fingerprints))
+            self._require_steps_left(changes)
             announce_resume(self.start, self.config, changes)
         is_deliberate = self.config.trainer.resume_mode == "resume_path"
         if self.is_continued:
@@ -172,7 +175,11 @@ class Job:
         config, inputs = self.config, self.inputs
         changes = changes_since(checkpoint, config, inputs) if checkpoint else {}
         names = earlier_names(checkpoint, config, inputs) if checkpoint else {}
-        own_changes = {name: changes_in(name, changes) for name in config.by_environment}
+        # Every key of a renamed environment would count as changed, and its data is the same.
+        own_changes = {
+            name: () if name in names else changes_in(name, changes)
+            for name in config.by_environment
+        }
         return starting_snapshot(checkpoint, config, self.training_rows, names, own_changes)
 
     def _curricula(self, start: Snapshot) -> dict[str, Curriculum]:
@@ -206,6 +213,21 @@ class Job:
             setup = replace(setup, environments=started)
         return algorithm, setup
 
+    @property
+    def _length(self) -> RunLength:
+        rows, config = self.training_rows.trained_count, self.config
+        return RunLength(rows, config.data.train_batch_size, config.trainer)
+
+    def _require_steps_left(self, changes: Iterable[str]) -> None:
+        """Raise if fewer environments have made the epochs so short that the run would just end."""
+        is_changed = any(split_key(key)[0] for key in changes) and not self.config.trainer.val_only
+        if is_changed and self.finished_step >= self._length.total_steps:
+            raise UserError(
+                f"With these environments the run has {self._length.total_steps} steps, and it is "
+                f"at step {self.finished_step}. Raise trainer.total_epochs or "
+                "trainer.total_training_steps."
+            )
+
     def _is_finished(self, checkpoint: Checkpoint) -> bool:
         """Return whether nothing is left to do. A run can stop between last step and export."""
         record = checkpoint.record
@@ -213,9 +235,7 @@ class Job:
             checkpoint.folder.parent.samefile(self.folder.path)
             and record.fingerprints == self.fingerprints
             and not self.config.trainer.val_only
-            and RunLength(
-                len(self.training_rows), self.config.data.train_batch_size, self.config.trainer
-            ).ends_at(record.progress)
+            and self._length.ends_at(record.progress)
             and self.folder.model_at(record.progress.step).exists()
             and self.folder.has_logged(record.progress.step)
         )

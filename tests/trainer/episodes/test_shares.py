@@ -10,8 +10,17 @@ from hypothesis import strategies as st
 from config.errors import StopError
 from config.schema.environments import Share
 from tests.support.counting import Rows
-from tests.support.launches import ROLLOUT
-from tests.trainer.episodes.test_scheduler import BASE, MODES, SPEEDS, STRATEGY, steps_of
+from tests.support.launches import ACTOR, ROLLOUT
+from tests.trainer.episodes.test_scheduler import (
+    ASYNC,
+    BASE,
+    MODES,
+    SPEEDS,
+    STRATEGY,
+    THRESHOLD,
+    steps_of,
+)
+from trainer.algorithms.mini_batches import mini_batch_masks
 
 STEPS = 8
 WEIGHTS = st.lists(st.sampled_from([0.1, 0.3, 1, 2, 7]), min_size=2, max_size=3)
@@ -91,8 +100,27 @@ def test_an_environment_can_be_added_and_another_removed_on_a_resume(mode):
     assert len({group_id for batch, _ in steps for group_id in batch.prompts}) == 4 * STEPS
 
 
-def test_a_filter_that_finds_no_signal_names_the_environment():
-    config = mix({"a": 1, "b": 1}, {"data.train_batch_size": 2})
-    config = config.with_values({"environments.b.algorithm.filter_groups.enable": True})
-    with pytest.raises(StopError, match=r"environments\.b: .* no group has any signal"):
-        list(steps_of([config], rows_of("ab", lambda *_: False), [3]))
+def test_a_share_that_shrinks_on_a_resume_keeps_the_bound_on_staleness(messages):
+    values = {"data.train_batch_size": 10, THRESHOLD: 2} | ASYNC
+    configs = [mix({"a": 1, "b": 9}, values), mix({"a": 9, "b": 1}, values)]
+    for version, (batch, _) in enumerate(steps_of(configs, rows_of("ab"), [3], resumes={2})):
+        assert len(batch.prompts) == 10 and version - batch.weight_versions.min() <= 1
+    assert "environments.b: 8 unfinished groups are dropped" in messages.text
+
+
+@pytest.mark.parametrize("switch", ["filter_groups", "rollout_budget"])
+def test_a_run_goes_on_while_any_environment_has_signal(messages, switch):
+    config = mix({"a": 1, "b": 1}, {"data.train_batch_size": 2, f"algorithm.{switch}.enable": True})
+    steps = list(steps_of([config], rows_of("ab", lambda name, _: name == "a"), [30]))
+    assert [meter["source/a/share"] for _, meter in steps] == [1] * STEPS
+    assert "environments.b: " in messages.text and "only 0 of 1 prompts" in messages.text
+    with pytest.raises(StopError, match="No group of any environment"):
+        list(steps_of([config], rows_of("ab", lambda *_: False), [30]))
+
+
+def test_each_mini_batch_has_the_shares_too():
+    config = mix({"a": 3, "b": 1}, {"data.train_batch_size": 8, f"{ACTOR}.ppo_mini_batch_size": 4})
+    batch, _ = next(steps_of([config], rows_of("ab"), [30]))
+    for members in mini_batch_masks(batch, config.actor):
+        names = [prompt.environment for prompt in batch.take(members).prompts.values()]
+        assert Counter(names) == {"a": 3, "b": 1}
