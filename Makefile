@@ -6,10 +6,12 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | head -n 1)
 PEERS := 'trl>=1.20,<1.21' verl==0.9.1
 # OpenEnv asks for fastmcp 3, whose MCP client is older than vLLM allows. Slow tests use it from a folder of its own.
 OPENENV := 'openenv>=0.10,<0.11'
+# verifiers pins older openai and mcp than other tests need, so it gets a Python of its own.
+VERIFIERS := 'verifiers>=0.4,<0.5'
 # A slow test reads exports with this older release.
 TRANSFORMERS_4 := 'transformers==4.57.*' 'tokenizers==0.22.*' 'huggingface-hub==0.36.*'
 
-.PHONY: demo env harnesses test test-slow lint bench docs model-table
+.PHONY: demo env harnesses verifiers test test-slow lint bench docs model-table
 
 # The demo's task is learnt within ten steps, and one device needs no Ray.
 demo: RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
@@ -24,13 +26,15 @@ env: .venv/.tests
 harnesses: .venv/.tandem
 	$(BIN)/python -m scripts.install_harnesses
 
-test: env
+verifiers: .venv/.verifiers
+
+test: env verifiers
 	scripts/install_system_packages.sh ip iproute2
 	scripts/install_system_packages.sh chromium chromium
 	scripts/install_system_packages.sh bwrap bubblewrap
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
-test-slow: .venv/.slow harnesses
+test-slow: .venv/.slow harnesses verifiers
 	scripts/install_system_packages.sh ip iproute2
 	scripts/install_system_packages.sh chromium chromium
 	scripts/install_system_packages.sh bwrap bubblewrap
@@ -70,6 +74,11 @@ bench: .venv/.bench
 	$(BIN)/python scripts/install_torchvision.py
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/transformers_4 $(TRANSFORMERS_4)
 	$(INSTALL) --upgrade --no-warn-conflicts --target .venv/fastmcp_3 'fastmcp>=3,<4'
+	touch $@
+
+.venv/.verifiers: .venv/.tandem
+	$(BIN)/python -m venv .venv/verifiers
+	.venv/verifiers/bin/python -m pip install --quiet $(VERIFIERS)
 	touch $@
 
 .venv/.bench: .venv/.tests

@@ -17,6 +17,7 @@ from config.schema.environments import (
     split_key,
 )
 from config.schema.fields import settings_of
+from config.schema.library_tasks import verifiers_name
 from tandem_internal.paths import ENVIRONMENT_NAME
 
 Written = dict[str, Any]
@@ -36,6 +37,12 @@ NOT_INHERITED_WITH = {
     f"{ROLLOUT}.agent.{{path,openenv_url}}": [f"{ROLLOUT}.agent.workspace.*"],
 }
 """An environment that sets one of these replaces the run's choice, in whichever keys that is."""
+NOT_INHERITED_BY_VERIFIERS = [
+    AGENTS,
+    f"{ROLLOUT}.agent.{{name,default_agent_loop,workspace.*}}",
+    f"{ROLLOUT}.multi_turn.{{enable,*_path}}",
+]
+"""Such an environment brings its own agent and tools."""
 _WEIGHT = dict(settings_of(EnvironmentConfig))[WEIGHT]
 
 
@@ -116,6 +123,10 @@ def _inherited(of_run: Written, own: Written) -> Written:
         if any(matches(key, [trigger]) for key in own_keys)
         for pattern in patterns
     ]
+    files = [own[key] for key in own if matches(current_name(key), ["data.{train,val}_files"])]
+    entries = [one for value in files for one in (value if isinstance(value, list) else [value])]
+    if any(verifiers_name(str(entry)) for entry in entries):
+        replaced += NOT_INHERITED_BY_VERIFIERS
     return {
         key: value
         for key, value in of_run.items()

@@ -75,13 +75,17 @@ def _hint_conflicts(config: Config, settings: DistillationConfig) -> Iterator[st
             f"SDPO's teacher would see neither a demonstration nor feedback. Set {ROLLOUT}.n to 2 "
             "or more."
         )
-    for name in ("command", "openenv_url"):
-        if getattr(config.rollout.agent, name):
-            yield (
-                "SDPO gives its teacher hints in the row's prompt, but with "
-                f"{ROLLOUT}.agent.{name} the agent writes the prompt. Set "
-                f"{DISTILLATION}.teacher_path, or use another loss."
-            )
+    agent = config.rollout.agent
+    writers = {
+        f"{ROLLOUT}.agent.command": agent.command,
+        f"{ROLLOUT}.agent.openenv_url": agent.openenv_url,
+        "an environment of verifiers": agent.verifiers.name,
+    }
+    for writer in filter(writers.get, writers):
+        yield (
+            f"SDPO gives its teacher hints in the row's prompt, but with {writer} the agent writes "
+            f"the prompt. Set {DISTILLATION}.teacher_path, or use another loss."
+        )
 
 
 def _holds_only(template: str, fields: tuple[str, ...]) -> bool:

@@ -17,6 +17,7 @@ from config.schema import (
     SftDataConfig,
 )
 from config.schema.fields import settings_of
+from config.schema.library_tasks import LibraryTasks
 
 AGENT = f"{ROLLOUT}.agent"
 CORRECTION = "algorithm.rollout_correction"
@@ -126,6 +127,12 @@ def _model_rules(config: Config, needs_reference: bool) -> list[Rule]:
         (f"{ROLLOUT}.multi_turn.*", rollout.has_agents, f"{ROLLOUT}.multi_turn.enable=true"),
         (f"{ROLLOUT}.partial.*", f"{ROLLOUT}.partial.enable=true"),
         (f"{AGENT}.name", f"{AGENT}.path"),
+        (f"{AGENT}.verifiers.*", bool(rollout.agent.verifiers.name), "data named verifiers:NAME"),
+        (
+            "data.generated_rows",
+            any(map(LibraryTasks.of, [*config.data.train_files, *config.data.val_files])),
+            "data named verifiers:NAME or reasoning-gym:NAME",
+        ),
         (f"{AGENT}.{{max_*,host}}", rollout.agent.is_custom, f"{AGENT}.command or .path"),
         (f"{AGENT}.{{images,keep_thinking}}", rollout.has_agents, "an agent or tools"),
         ("reward.code_execution.*", "reward.code_execution.enable=true"),

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from config.schema.fields import section, setting
+from config.schema.library_tasks import VerifiersConfig
 from config.schema.workspace import WorkspaceConfig
 
 
@@ -29,6 +30,7 @@ class AgentConfig:
     """URL of an OpenEnv server, which then runs every row."""
     openenv_headers: dict[str, Any] = setting({})
     """HTTP headers for the OpenEnv server, such as Authorization."""
+    verifiers: VerifiersConfig = section(VerifiersConfig)
     timeout_s: float = setting(600.0, above=0)
     """Timeout in seconds for what an episode does between two generation calls."""
     max_processes: int | None = setting(None, at_least=1)
@@ -48,4 +50,4 @@ class AgentConfig:
     @property
     def is_custom(self) -> bool:
         """Whether the user's own agent or environment runs the episodes."""
-        return bool(self.command or self.path or self.openenv_url)
+        return bool(self.command or self.path or self.openenv_url or self.verifiers.name)

@@ -93,14 +93,17 @@ class DataConfig(PreferenceDataConfig, SftDataConfig):
     """The `data` section: dataset files, their columns, length limits and shuffling."""
 
     train_files: list[str] = setting([])
-    """Training data: files in Parquet, JSON, CSV or Arrow, globs, saved data sets, or
-    owner/name@split on the hub."""
+    """Training data: files in Parquet, JSON, CSV or Arrow, globs, saved data sets,
+    owner/name@split on the hub, verifiers:NAME or reasoning-gym:NAME."""
     train_weights: list[float] = setting([], above=0)
     """Share of the batches for each entry of train_files; empty uses every row equally often."""
     val_files: list[str] = setting([])
     """Validation data, in the same forms."""
     val_fraction: float = setting(0.0, at_least=0, at_most=0.99)
     """Fraction of the training rows that is held out for validation."""
+    generated_rows: int = setting(10_000, at_least=2)
+    """Tasks to draw from reasoning-gym or from an endless verifiers taskset, including those that
+    are held out."""
     train_max_samples: int = setting(-1, at_least=-1)
     """Maximum number of training rows to use; -1 uses all."""
     val_max_samples: int = setting(-1, at_least=-1)

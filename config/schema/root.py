@@ -11,6 +11,7 @@ from config.schema.distillation import DistillationConfig
 from config.schema.environments import ENVIRONMENTS, WEIGHT, Membership, Share, split_key
 from config.schema.fields import field_values, section, setting, settings_of
 from config.schema.keys import ACTOR, ROLLOUT
+from config.schema.library_tasks import NAME_KEY, verifiers_name
 from config.schema.model import PolicyModelConfig
 from config.schema.modes import Mode
 from config.schema.preference import PreferenceConfig
@@ -119,6 +120,8 @@ class Config:
             elif key not in _METADATA:
                 problems.append(f"Unknown key {key}.{suggestion(key, SETTINGS)}")
         raise_problems(problems)
+        entries = [*merged["data.train_files"], *merged["data.val_files"]]
+        merged[NAME_KEY] = next(filter(None, map(verifiers_name, entries)), None)
         # A frozen dataclass refuses ordinary assignment.
         vars(self).update(field_values(Config, merged))
 

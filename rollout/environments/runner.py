@@ -13,7 +13,7 @@ from concurrent.futures import FIRST_COMPLETED, Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -29,10 +29,20 @@ from rollout.environments.outages import AgentOutageError, OutageRetries
 from rollout.environments.tools.client import ToolClient
 from rollout.episodes import Episode, batch_of
 
-if TYPE_CHECKING:
-    from rollout.environments.agents.user_agent import UserAgent
-
 CLOSE_WAIT_S = 10.0
+
+
+class CustomAgent(Protocol):
+    """What plays the episodes in place of the tool loop."""
+
+    is_command: bool
+
+    async def start(self) -> None: ...
+
+    async def run(self, loop: LoopConversation) -> Any:
+        """Run one episode, and return the agent's reward, if any."""
+
+    async def close(self) -> None: ...
 
 
 class Agents:
@@ -44,7 +54,7 @@ class Agents:
         self,
         context: AgentContext,
         tools: ToolClient,
-        user_agent: "UserAgent | None",
+        user_agent: CustomAgent | None,
         timeout_s: float,
         most_at_once: int,
         retries: RewardConfig,

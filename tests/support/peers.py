@@ -13,3 +13,6 @@ TRANSFORMERS_4 = Path(sys.prefix, "transformers_4")
 needs_peers = pytest.mark.skipif(
     not PEERS.is_dir(), reason="`make env` has not installed trl's and verl's files"
 )
+needs_verifiers = pytest.mark.skipif(
+    not Path(sys.prefix, "verifiers").is_dir(), reason="`make verifiers` has not installed it"
+)

@@ -20,7 +20,9 @@ def agent_findings(
 ) -> Iterator[Finding]:
     """Check that the agent loads, and that the chat template's tools and calls can be used."""
     data, agent = config.data, config.rollout.agent
-    if agent.is_custom:
+    if agent.verifiers.name:  # Listing its tasks has loaded and checked it.
+        yield Finding("agents", "pass", f"verifiers:{agent.verifiers.name} plays the episodes.")
+    elif agent.is_custom:
         # Only these runs should import the web server.
         from rollout.environments.agents.handles import Launcher
 

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 
 from config.errors import RunError, UserError, raise_problems, suggestion
 from config.findings import Finding
 from config.schema import ACTOR_ROLE, Config, DataConfig, RewardConfig
+from config.schema.library_tasks import LibraryTasks
 from reward.client import RewardClient
 from reward.scorers import SCORERS, code, scorer_for
 from rollout.tokenizer import Tokenizer
@@ -72,7 +74,7 @@ def _file_problems(config: DataConfig) -> Iterator[str]:
     if config.custom_cls.path:
         return
     for name in ("train_files", "val_files"):
-        for pattern in getattr(config, name):
+        for pattern in filterfalse(LibraryTasks.of, getattr(config, name)):
             try:
                 find_files(pattern, f"data.{name}")
             except UserError as error:

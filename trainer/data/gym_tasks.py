@@ -17,10 +17,10 @@ INSTRUCTION = "Give your final answer between <answer> and </answer>."
 TEST_FRACTION, MOST_TEST_ROWS = 0.1, 200
 
 
-def gym_rows(tasks: list[str], size: int) -> dict[str, list[Row]]:
+def gym_rows(tasks: list[str], size: int, label: str = "--task ") -> dict[str, list[Row]]:
     """Return up to `size` distinct questions of each task, by split.
 
-    A task is `name` or `name:{option: value}`.
+    A task is `name` or `name:{option: value}`. Errors write it after the `label`.
     """
     if not tasks or size < 2:
         raise UserError(
@@ -28,21 +28,28 @@ def gym_rows(tasks: list[str], size: int) -> dict[str, list[Row]]:
             "more."
         )
     splits: dict[str, list[Row]] = {"train": [], "test": []}
+    # A repeated question could end up in both splits. Two seeds of one task share nearly all.
+    questions: set[str] = set()
     for task in tasks:
-        rows = list(_rows_of(task, size))
-        held_out = min(MOST_TEST_ROWS, max(1, int(TEST_FRACTION * len(rows))))
+        rows = list(_rows_of(task, size, questions, label))
+        held_out = held_out_count(len(rows))
         splits["test"] += rows[:held_out]
         splits["train"] += rows[held_out:]
     random.Random(0).shuffle(splits["train"])
     return splits
 
 
-def _rows_of(task: str, size: int) -> Iterator[Row]:
+def held_out_count(tasks: int) -> int:
+    return min(MOST_TEST_ROWS, max(1, int(TEST_FRACTION * tasks)))
+
+
+def _rows_of(task: str, size: int, questions: set[str], label: str) -> Iterator[Row]:
+    """Yield the rows whose question is not among `questions`, and add it there."""
     name, _, written_options = task.partition(":")
-    options, generator = _generator(name, written_options, size)
-    source, questions, is_scored = SOURCE_PREFIX + name, set(), False
+    options, generator = _generator(name, written_options, size, label)
+    source, is_scored = SOURCE_PREFIX + name, False
     for index, entry in enumerate(generator):
-        if entry["question"] in questions:  # It could end up in both splits.
+        if entry["question"] in questions:
             continue
         questions.add(entry["question"])
         truth = json.dumps({"task": name, "options": options, "entry": to_json_value(entry)})
@@ -50,14 +57,16 @@ def _rows_of(task: str, size: int) -> Iterator[Row]:
             stored = compute_score(f"<answer>{entry['answer']}</answer>", truth)["score"]
             if stored != generator.score_answer(entry["answer"], entry):
                 raise UserError(
-                    f"--task {name}: its scorer does not work on a question that was stored. "
+                    f"{label}{name}: its scorer does not work on a question that was stored. "
                     "Choose another."
                 )
             is_scored = True
         yield verl_row(source, f"{entry['question'].rstrip()}\n\n{INSTRUCTION}", truth, index=index)
 
 
-def _generator(name: str, written_options: str, size: int) -> tuple[dict[str, Any], Any]:
+def _generator(
+    name: str, written_options: str, size: int, label: str
+) -> tuple[dict[str, Any], Any]:
     try:
         from reasoning_gym.factory import DATASETS, create_dataset
     except ImportError:
@@ -66,13 +75,13 @@ def _generator(name: str, written_options: str, size: int) -> tuple[dict[str, An
         ) from None
     if name not in DATASETS.keys() - {"composite"}:
         raise UserError(
-            f"--task: reasoning-gym has no task {name}.{suggestion(name, DATASETS)} Its gallery "
-            "lists them."
+            f"{label}{name}: there is no such task.{suggestion(name, DATASETS)} The gallery of "
+            "reasoning-gym lists them."
         )
     try:
         options = {"seed": 0} | (yaml.safe_load(written_options) or {})
         return options, create_dataset(name, **options | {"size": size})
     except Exception as error:  # Each task checks its options in its own way.
         raise UserError(
-            f"--task {name}: {first_line(error)}. Give its options as in '{name}:{{seed: 1}}'."
+            f"{label}{name}: {first_line(error)}. Give its options as in '{name}:{{seed: 1}}'."
         ) from None

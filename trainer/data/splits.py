@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import numpy as np
 
 from config.errors import UserError, raise_problems
 from config.schema import Config, DataConfig
 from config.schema.environments import Membership
+from config.schema.library_tasks import LibraryTasks
 from rollout.batch import Array
 from rollout.environments.tools.client import read_schemas
 from rollout.tokenizer import Tokenizer
@@ -22,6 +22,7 @@ from trainer.data.files import read_parts
 from trainer.data.headers import Headers
 from trainer.data.identity import IDENTITY, locate
 from trainer.data.image_processing import ImageProcessing
+from trainer.data.library_rows import LibraryRows
 from trainer.data.locations import find_files
 from trainer.data.plain_rows import PlainRowCheck
 from trainer.data.preference_layouts import preference_columns
@@ -55,12 +56,13 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
     fit = TemplateFit(encoder, config.supervised)
     read_row = (_preference_reader if config.reads_pairs else _row_reader)(config, encoder, fit)
     check = None if config.supervised else PlainRowCheck(config, fit, bool(encoder.images))
+    library_rows = LibraryRows(config)
     stores, problems = [], []
     train_files = data.train_files if config.trains or data.val_fraction else []
     for key, patterns in (("data.train_files", train_files), ("data.val_files", data.val_files)):
         try:
             with bar("reading data") as show:
-                data_sets = _data_sets(patterns, key, data, tokenizer, show)
+                data_sets = _data_sets(patterns, key, data, tokenizer, library_rows, show)
                 if membership.name and data.agent_name_key:
                     pairs = zip(data_sets, patterns, strict=False)
                     data_sets = [own_rows(*pair, data.agent_name_key, membership) for pair in pairs]
@@ -130,20 +132,28 @@ def _row_reader(
 
 
 def _data_sets(
-    patterns: list[str], key: str, config: DataConfig, tokenizer: Tokenizer, show: Bar
+    patterns: list[str],
+    key: str,
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    library_rows: LibraryRows,
+    show: Bar,
 ) -> list[Iterator[LocatedRow | Block]]:
     """Return the rows of each pattern. A user's class reads them all as one data set."""
     if config.custom_cls.path and patterns:
         return [custom_rows(patterns, config, tokenizer.backend, show)]
-    files_by_pattern = [find_files(pattern, key) for pattern in patterns]
-    file_count = sum(map(len, files_by_pattern))
+    files = {one: find_files(one, key) for one in patterns if not LibraryTasks.of(one)}
+    file_count = sum(len(files.get(pattern, ())) for pattern in patterns)
     files_done = itertools.count()
 
-    def rows_of(files: list[Path]) -> Iterator[LocatedRow | Block]:
-        for file, done in zip(files, files_done, strict=False):
+    def rows_of(pattern: str) -> Iterator[LocatedRow | Block]:
+        if pattern not in files:
+            yield from library_rows.rows(pattern, key)
+            return
+        for file, done in zip(files[pattern], files_done, strict=False):
             yield from read_parts(file, config, lambda part: show((done + part) / file_count))  # noqa: B023
 
-    return list(map(rows_of, files_by_pattern))
+    return list(map(rows_of, patterns))
 
 
 def held_out_rows(validation: PromptSet) -> str:

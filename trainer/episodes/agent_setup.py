@@ -14,7 +14,7 @@ from rollout.chat.conversation import AgentContext
 from rollout.chat.encoding import ChatEncoder, ImageEncoder
 from rollout.chat.template import format_of, written_call
 from rollout.chat.tool_formats import tool_parsers
-from rollout.environments.runner import Agents
+from rollout.environments.runner import Agents, CustomAgent
 from rollout.environments.service.client import ServiceSettings
 from rollout.environments.tools.client import Schemas, ToolClient
 from rollout.tokenizer import Tokenizer
@@ -69,15 +69,20 @@ def build_agents(
         agent.keep_thinking,
         agent.max_contexts,
     )
-    user_agent, most_at_once = None, sys.maxsize
+    user_agent: CustomAgent | None = None
+    most_at_once = sys.maxsize
     if agent.is_custom:
         # Only these runs should import the web server.
         from rollout.environments.agents.user_agent import UserAgent
+        from rollout.environments.verifiers.agent import VerifiersAgent
         from rollout.environments.workspaces.agent import WorkspaceAgent
 
         memory = AGENTS_MEMORY_FRACTION * usable_memory() / max(1, replicas_per_node)
-        kind = WorkspaceAgent if agent.workspace.enable else UserAgent
-        user_agent = kind(agent, timeout_s, config.reward.is_custom)
+        if agent.verifiers.name:
+            user_agent = VerifiersAgent(agent, timeout_s)
+        else:
+            kind = WorkspaceAgent if agent.workspace.enable else UserAgent
+            user_agent = kind(agent, timeout_s, config.reward.is_custom)
         most_at_once = agent.max_processes or min(MOST_AGENTS, math.ceil(memory / BYTES_PER_AGENT))
     tools = ToolClient(limits, timeout_s, agent.pass_env)
     return Agents(context, tools, user_agent, agent.timeout_s, most_at_once, config.reward)

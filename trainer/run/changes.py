@@ -43,7 +43,7 @@ OPERATIONAL = [
     "{*_per_gpu,*offload*,*.fsdp_size,*.ulysses_*,*use_dynamic_bsz,*.use_torch_compile,*_gradient_checkpointing}",
     f"{ROLLOUT}.{{gpu_memory_utilization,tensor_model_parallel_size,max_num_*,free_cache_engine,enforce_eager}}",
     f"{ROLLOUT}.{{nnodes,n_gpus_per_node,max_concurrent_episodes}}",
-    f"{ROLLOUT}.{{checkpoint_engine.*,agent.max_processes,agent.host}}",
+    f"{ROLLOUT}.{{checkpoint_engine.*,agent.max_processes,agent.host,agent.verifiers.python}}",
     "{*.expert_parallel_size,*.reshard_after_forward,*.nccl_timeout,reward.num_workers,reward.max_concurrent}",
     f"{ROLLOUT}.agent.workspace.{{runtime,mounts,checked_tasks}}",
     "{*.url,*.api_key_env,*.requests.*}",
@@ -77,6 +77,9 @@ def _own_digests(config: Config, training: PromptSet, validation: PromptSet) -> 
         digests[f"the script of {ROLLOUT}.agent.command"] = _digest(
             b"".join(file.read_bytes() for file in scripts)
         )
+    if local := config.rollout.agent.verifiers.local_path:
+        files = [local] if local.is_file() else _modules_in(local)
+        digests["the code of the verifiers environment"] = _digest(b"".join(map(_code_in, files)))
     # The key's value is not compared, since its paths may move.
     if functions := config.reward.functions:
         digests["the names in reward.functions"] = ", ".join(
@@ -115,6 +118,12 @@ def _code_in(file: Path) -> bytes:
     return (
         content.partition(b"\n")[0] if content.startswith(b"# tandem source digest:") else content
     )
+
+
+def _modules_in(folder: Path) -> list[Path]:
+    """Return a project's Python files, without those in hidden folders such as `.venv`."""
+    files = sorted(folder.rglob("*.py"))
+    return [file for file in files if "/." not in f"/{file.relative_to(folder)}"]
 
 
 def _scripts_in(command: str) -> list[Path]:

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from config.errors import UserError
 from config.schema import ROLLOUT, AgentConfig
@@ -18,6 +17,7 @@ from config.user_code import callable_in, import_file, user_imports_first
 from rollout.environments.adapters.classes import environment_agent
 from rollout.environments.adapters.openenv_agent import openenv_agent
 from rollout.environments.agents.steps import run_step
+from rollout.environments.proxies import bypassing_proxy
 from rollout.environments.remote import Agent, serve_episodes
 from tandem_internal.paths import TANDEM_ROOT
 
@@ -28,11 +28,7 @@ Program = Callable[[str], None]
 
 def load_program(config: AgentConfig, url: str) -> Program:
     """Check and import the agent, whose endpoint is at `url`."""
-    bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    # A cluster's proxy could not reach the endpoint, and would see the key.
-    hosts = dict.fromkeys([bypassed, urlsplit(url).hostname, "127.0.0.1", "localhost"])
-    no_proxy = "*" if bypassed == "*" else ",".join(filter(None, hosts))
-    os.environ.update(no_proxy=no_proxy, NO_PROXY=no_proxy)
+    os.environ.update(bypassing_proxy(url))
     # That SDK would upload each episode to OpenAI.
     os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
     if config.workspace.enable:
