@@ -10,6 +10,7 @@ from torch import Tensor
 
 from benchmarks.phase_timer import phases, time_prefill_and_decode, timed
 from rollout.replica import ReplicaRollout
+from trainer.algorithms.starting_model import StartingLogProbs
 from trainer.monitoring.logger_group import LoggerGroup
 from workers import generation
 from workers.models import sharded_model
@@ -41,16 +42,9 @@ def log_whole_step(
 ) -> None:
     """From one step's log line to the next."""
     now = time.perf_counter()
-    log(
-        loggers,
-        step,
-        metrics
-        | (
-            {"timing_s/step": now - last_log[0] - metrics.get("timing_s/testing", 0)}
-            if step > 1
-            else {}
-        ),
-    )
+    whole = {"timing_s/step": now - last_log[0] - metrics.get("timing_s/testing", 0)}
+    # Before step 1, the driver may have timed a phase of its own.
+    log(loggers, step, metrics | whole if step > 1 else phases | metrics)
     last_log[0] = now
 
 
@@ -58,6 +52,7 @@ timed(ReplicaRollout, "run", "engine_and_models")
 timed(sharded_model.ShardedModel, "infer", "engine_and_models")
 timed(Learner, "forward_backward", "engine_and_models")
 timed(Learner, "optim_step", "engine_and_models")
+timed(StartingLogProbs, "compute", "reference")
 timed(sharded_model, "pack", "packing")
 timed(sharded_model.ShardedModel, "forward", "forward")
 timed(Tensor, "backward", "backward")

@@ -9,6 +9,7 @@ from typing import Any
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS_PER_STEP, SAMPLES_PER_PROMPT = 8, 8
 SFT_EXAMPLES_PER_STEP, SFT_RATE = 32, 1e-5
+PAIRS_PER_STEP, PREFERENCE_RATE = 8, 1e-6
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,7 @@ pairs=(
   data.train_files=data/answers/pairs.parquet
   data.val_files=data/answers/test_pairs.parquet
   data.train_batch_size=16
-  trainer.total_training_steps=40
-  trainer.test_freq=10
+  trainer.total_training_steps=16
 )
 
 "$python" -m trainer.prepare answers --out data/answers

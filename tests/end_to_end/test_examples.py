@@ -15,6 +15,7 @@ from tests.support.launches import (
     ROLLOUT,
     ROOT,
     job_of,
+    read_lines,
     read_metrics,
     run_command,
     series,
@@ -208,3 +209,17 @@ def test_an_agent_that_imports_only_openai_teaches_the_real_model(tmp_path, mode
     )
     first, *_, last = series(read_metrics(tmp_path), "val-core/products/acc/mean@1")
     assert last > first + 0.3
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_the_pipeline_hands_each_stages_run_folder_to_the_next(tmp_path):
+    run_recipe("pipeline/run.sh", tmp_path, "data.val_max_samples=100")
+    stages = {
+        name: [
+            line["data"] for line in read_lines(tmp_path / f"runs/pipeline-{name}/metrics.jsonl")
+        ]
+        for name in ("dpo", "rm", "ppo")
+    }
+    assert min(stages[name][-1]["val/accuracy"] for name in ("dpo", "rm")) > 0.8
+    assert stages["ppo"][-1]["critic/score/mean"] > stages["ppo"][1]["critic/score/mean"]

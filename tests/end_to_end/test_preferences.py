@@ -8,7 +8,9 @@ import pytest
 import torch
 import transformers
 
+import tandem
 from config.errors import UserError
+from rollout.models.specs import MODEL_SPECS, ModelSpec
 from tests.support.launches import (
     job_of,
     letter_task,
@@ -19,8 +21,14 @@ from tests.support.launches import (
     write_parquet,
 )
 from tests.support.models import write_chat_model, write_classifier
-from tests.support.preference_runs import labelled_rows, pair_rows, preference_task
-from trainer import export, report
+from tests.support.preference_runs import (
+    gradient_gap,
+    labelled_rows,
+    pair_rows,
+    preference_task,
+    tandem_steps,
+)
+from trainer import doctor, export, report
 
 HELD_OUT = "data.val_fraction=0.2"
 LORA = "model.lora_rank=4"
@@ -192,3 +200,46 @@ def test_a_classifier_that_cannot_be_a_reward_model_is_refused(tmp_path, changes
 def test_a_command_refuses_the_settings_of_another(entry, override, message):
     with pytest.raises(UserError, match=message):
         job_of(f"--entry={entry}", "model.path=m", "data.train_files=f", override)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", ["dpo", "rm"])
+def test_the_doctor_checks_and_rehearses_it(tmp_path, model, capsys, entry):
+    task = [*preference_task(tmp_path, model, pair_rows(15), entry), HELD_OUT]
+    doctor.main(task)
+    doctor.main([*task, "--only", "data"])
+    assert "[[" in capsys.readouterr().out
+    doctor.main([*task, "--gpu-memory", "24"])
+    assert "GiB" in capsys.readouterr().out
+    doctor.main([*task, "--rehearse"])
+    assert "went through training, validation, save, resume" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", [tandem.dpo, tandem.rm])
+def test_python_trains_in_bf16_and_a_validation_alone_repeats_the_last(tmp_path, model, call):
+    settings = [
+        f"model.path={model}",
+        "data.train_batch_size=4",
+        "data.max_length=128",
+        "optim.lr=3e-3",
+        "trainer={device:cpu,launcher:local,precision:bf16,test_freq:3,best_metric:val/accuracy}",
+        f"trainer.default_local_dir={tmp_path}/run",
+    ]
+    data = {"train_data": pair_rows(12), "val_data": pair_rows(16)[12:]}
+    last = call(settings, **data).metrics[-1]
+    assert last["val/accuracy"] == 1 and (tmp_path / "run/best_step_3").is_dir()
+    again = call([*settings, "trainer.val_only=true"], **data).metrics[-1]
+    assert again["val/margin"] == pytest.approx(last["val/margin"], rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", ["dpo", "rm"])
+def test_a_model_that_cannot_be_packed_has_the_gradient_of_one_that_can(
+    tmp_path, model, monkeypatch, entry
+):
+    _, expected = tandem_steps(tmp_path / "packed", model, pair_rows(8), entry)
+    monkeypatch.setitem(MODEL_SPECS, "llama", ModelSpec(unpackable_because="the test says so"))
+    metrics, gradients = tandem_steps(tmp_path, model, pair_rows(8), entry)
+    assert metrics[-1]["train/divided_pairs"] == 4
+    assert max(map(gradient_gap, gradients, expected)) < 1e-4

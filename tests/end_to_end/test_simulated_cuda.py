@@ -23,6 +23,7 @@ from tests.support.launches import (
     sft_task,
     train,
 )
+from tests.support.preference_runs import pair_rows, preference_task
 from tests.support.simulated_cuda import simulated_cuda
 from tests.support.tasks import image_task
 from tests.support.workers import local_workers
@@ -48,6 +49,9 @@ RECIPES = {
         "actor_rollout_ref.ref.fsdp_config.param_offload=true",
     ),
     "sft": ("llama", "model.enable_gradient_checkpointing=true", "engine.offload_policy=true"),
+    "dpo": ("llama", "preference.loss=orpo", "data.max_token_len_per_gpu=16"),
+    "kto": ("llama", "preference.loss=kto"),
+    "rm": ("qwen3", "model.lora_rank=4", "engine.offload_policy=true"),
     "images": (
         "qwen3_vl",
         f"{ACTOR}.entropy_coeff=0.01",
@@ -73,6 +77,8 @@ RECIPES = {
         f"{ACTOR}.fsdp_config={OFFLOAD}",
     ),
 }
+SLOW = ("qlora", "kto", "rm")
+PREFERENCE_ENTRIES = {"dpo": "dpo", "kto": "dpo", "rm": "rm"}
 
 
 def line_of(recipe, folder, tiny_model):
@@ -80,6 +86,8 @@ def line_of(recipe, folder, tiny_model):
     family, *options = RECIPES[recipe]
     if recipe == "sft":
         return ["--entry=sft", *sft_task(folder, tiny_model(family)), *options]
+    if entry := PREFERENCE_ENTRIES.get(recipe):
+        return [*preference_task(folder, tiny_model(family), pair_rows(12, True), entry), *options]
     task = image_task if recipe == "images" else letter_task
     return [*task(folder, tiny_model(family)), *SHORT, *options]
 
@@ -96,7 +104,7 @@ def assert_same_training(folder, expected_folder, steps):
 
 @pytest.mark.parametrize(
     "recipe",
-    [pytest.param(name, marks=[pytest.mark.slow] if name == "qlora" else []) for name in RECIPES],
+    [pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else []) for name in RECIPES],
 )
 def test_a_run_that_is_saved_and_resumed_gives_the_numbers_of_a_cpu(
     tmp_path, tiny_model, messages, monkeypatch, recipe
