@@ -72,6 +72,7 @@ def _row_problems(
     config: Config, chooser: Chooser, examples: list[Example], choices: list[Choice]
 ) -> Iterator[str]:
     workspace = config.rollout.agent.workspace
+    has_teacher = config.distillation.replaces_rewards
     if all(choice.task.folder for choice in choices):
         for name in ("files", "tests", "verifier"):
             if getattr(workspace, name):
@@ -81,7 +82,7 @@ def _row_problems(
         for folder in (*chooser.readable(runtime), *(source for source, _ in task.copies)):
             if file.is_file() and is_within(file, folder):
                 yield f"The agent could read the data in {file}, since it gets {folder}. Move it."
-        has_score = example.style != "none" or config.reward.is_custom or config.distillation
+        has_score = example.style != "none" or config.reward.is_custom or has_teacher
         if not (task.verifier.command or has_score):
             yield f"Nothing scores {example.location}. Set {KEY}.verifier."
 
