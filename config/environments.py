@@ -29,6 +29,8 @@ NOT_INHERITED_WITH = {
     "reward.{custom_reward_function.path,functions}": [
         "reward.{custom_reward_function.*,functions,weights}"
     ],
+    "reward.functions": ["reward.rule_weight"],
+    "reward.judge.rubric": ["reward.judge.rubric_weights"],
     AGENTS: [AGENTS, f"{ROLLOUT}.agent.name"],
     # A key is meant for one server.
     f"{REWARD_MODEL}.url": [f"{REWARD_MODEL}.api_key_env"],

@@ -64,6 +64,8 @@ KEYS = [*SETTINGS, *TRANSLATED_KEYS, *ASYNC_KEYS, *DTYPE_KEYS]
 SECTIONS = {key.partition(".")[0] for key in KEYS} | {"custom_reward_function", "reward_model"}
 KEY_PARTS = {part for key in KEYS for part in key.split(".")}
 DATA_COLUMNS = {"reward_model.ground_truth", "reward_model.style"}
+# These also name a field of OpenAI's requests, and one of the rewards.
+FIELDS = {"max_tokens", "length_penalty"}
 MODES = {"colocate_async", "separate_async"}
 MODULES = {f"trainer.{module}" for module, _ in COMMANDS.values()}
 FILE_NAME = re.compile(r".*\.(py|sh|yaml|json|jsonl|md)")
@@ -84,7 +86,7 @@ def looks_like_a_key(name):
 
     Plain words such as `path` are too common.
     """
-    if name in DATA_COLUMNS | MODULES | MODES or FILE_NAME.fullmatch(name):
+    if name in DATA_COLUMNS | FIELDS | MODULES | MODES or FILE_NAME.fullmatch(name):
         return False
     first, *others = name.removeprefix(".").split(".")
     if others:

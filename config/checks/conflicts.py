@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from config.checks import distillation, environments, library_tasks, teachers
+from config.checks import distillation, environments, library_tasks, rewards, teachers
 from config.checks.servers import server_problems
 from config.checks.workspace import workspace_conflicts
 from config.errors import UserError
@@ -11,6 +11,7 @@ from config.schema import (
     ACTOR,
     EXPERT_PARALLEL,
     FSDP_SECTIONS,
+    JUDGE,
     MODE,
     MODEL,
     REWARD_MODEL,
@@ -53,6 +54,7 @@ def _conflicts_of_one(config: Config) -> Iterator[str]:
         )
     if config.reward.reward_model.enable:
         yield from server_problems(REWARD_MODEL, config.reward.reward_model)
+    yield from rewards.conflicts(config)
     yield from distillation.conflicts(config)
     yield from teachers.conflicts(config)
     yield from _agent_conflicts(config)
@@ -231,7 +233,11 @@ def _local_conflicts(config: Config) -> Iterator[str]:
 def _weight_conflicts(config: Config) -> Iterator[str]:
     """Check the weights of data sets and of rewards, and what excludes them."""
     data, reward = config.data, config.reward
-    weighted = {"data.train_weights": "data.train_files", "reward.weights": "reward.functions"}
+    weighted = {
+        "data.train_weights": "data.train_files",
+        "reward.weights": "reward.functions",
+        f"{JUDGE}.rubric_weights": f"{JUDGE}.rubric",
+    }
     for key, listed in weighted.items():
         weights, count = config.value(key), len(config.value(listed))
         if weights and len(weights) != count:

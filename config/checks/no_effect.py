@@ -7,6 +7,7 @@ from config.compat.older_names import GLOBAL_MICRO_BATCH_KEYS
 from config.key_patterns import matches
 from config.schema import (
     ACTOR,
+    JUDGE,
     MODE,
     MODEL,
     REF,
@@ -135,6 +136,8 @@ def _model_rules(config: Config, needs_reference: bool) -> list[Rule]:
         ),
         (f"{AGENT}.{{max_*,host}}", rollout.agent.is_custom, f"{AGENT}.command or .path"),
         (f"{AGENT}.{{images,keep_thinking}}", rollout.has_agents, "an agent or tools"),
+        ("reward.agent_weight", rollout.has_agents, "an agent or tools"),
+        (f"{JUDGE}.*", config.reward.judge.is_on or f"{JUDGE}.url" in config.given, f"{JUDGE}.url"),
         ("reward.code_execution.*", "reward.code_execution.enable=true"),
     ]
 

@@ -10,6 +10,7 @@ from config.schema.algorithm import (
 )
 from config.schema.data import DataConfig, SftDataConfig
 from config.schema.distillation import DistillationConfig
+from config.schema.judge import JudgeConfig
 from config.schema.keys import (
     ACTOR,
     ACTOR_ROLE,
@@ -17,6 +18,7 @@ from config.schema.keys import (
     DISTILLATION,
     EXPERT_PARALLEL,
     FSDP_SECTIONS,
+    JUDGE,
     MODE,
     MODEL,
     REF,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from config.schema.fields import section, setting
+from config.schema.judge import JudgeConfig
 from config.schema.keys import ACTOR
 from config.schema.model import COMPILED_AS_THE_ACTOR, FrozenFsdpConfig, PolicyModelConfig
 from config.schema.server import RequestConfig, ServedConfig
@@ -66,6 +67,14 @@ class RewardModelConfig(ServedConfig):
     rule."""
     model_path: str = setting("")
     """Reward model: a Hugging Face Hub id or a local folder."""
+    weight: float = setting(1.0)
+    """Weight of the reward model's score in the sum of rewards."""
+    shift: float = setting(0.0)
+    """Number that is added to the reward model's output, before it is scaled."""
+    scale: float = setting(1.0)
+    """Factor on the reward model's output, before it is clipped."""
+    clip: list[float] = setting([])
+    """Lowest and highest score of the reward model, such as [-5,5]; empty does not clip."""
     trust_remote_code: bool = setting(False)
     """Allow the Python code that ships with the reward model to run."""
     custom_chat_template: str | None = setting(None)
@@ -88,6 +97,10 @@ class RewardModelConfig(ServedConfig):
     def is_served(self) -> bool:
         """Whether a server runs the reward model, so that the workers do not load it."""
         return self.enable and bool(self.url)
+
+    @property
+    def changes_scores(self) -> bool:
+        return bool(self.shift or self.scale != 1 or self.clip)
 
     @property
     def model(self) -> PolicyModelConfig:
@@ -128,7 +141,15 @@ class RewardConfig:
     gets a metric."""
     weights: list[float] = setting([])
     """Weight of each of those functions; empty gives each the weight 1."""
+    rule_weight: float | None = setting(None)
+    """Weight of the built-in scorer or of custom_reward_function. If it is set, the built-in scorer
+    also counts beside a judge or an agent's score."""
+    agent_weight: float = setting(1.0, at_least=0)
+    """Weight of what an agent or environment gives, with its rewards for turns."""
+    length_penalty: float = setting(0.0, at_least=0)
+    """Amount that is taken from the score for each token that the model has sampled."""
     reward_model: RewardModelConfig = section(RewardModelConfig)
+    judge: JudgeConfig = section(JudgeConfig)
     code_execution: CodeConfig = section(CodeConfig)
     num_workers: int | None = setting(None, at_least=1)
     """Number of processes that run the reward function; null is one per core, up to 8."""
@@ -158,3 +179,12 @@ class RewardConfig:
     def is_custom(self) -> bool:
         """Whether the user's functions take the place of the built-in scorers."""
         return bool(self.custom_reward_function.path or self.functions)
+
+    @property
+    def always_uses_rule(self) -> bool:
+        """Whether the user has asked for the function. Otherwise it only stands in for others."""
+        return self.is_custom or self.rule_weight is not None
+
+    @property
+    def judge_replaces_rule(self) -> bool:
+        return self.judge.is_on and not self.always_uses_rule

@@ -248,10 +248,11 @@ class Config:
 
     @property
     def has_own_judge(self) -> bool:
-        """Whether a reward function, an agent or a teacher judges a row without a ground truth."""
+        """Whether a function, a judge, an agent or a teacher scores a row with no ground truth."""
         has_teacher = bool(self.sdpo and self.sdpo.teacher_path)
         has_teacher |= self.distillation.replaces_rewards
-        return self.reward.is_custom or self.rollout.agent.is_custom or has_teacher
+        has_reward = self.reward.is_custom or self.reward.judge.is_on
+        return has_reward or self.rollout.agent.is_custom or has_teacher
 
     @property
     def sdpo(self) -> DistillationConfig | None:

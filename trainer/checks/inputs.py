@@ -83,7 +83,7 @@ def _file_problems(config: DataConfig) -> Iterator[str]:
 
 def scorer_problems(config: RewardConfig, *prompt_sets: PromptSet) -> Iterator[str]:
     """Yield a problem for the first data sources that nothing can score, and count the rest."""
-    if config.is_custom:
+    if config.is_custom or config.judge_replaces_rule:
         return
     locations: dict[str, str] = {}
     for prompts in prompt_sets:

@@ -141,8 +141,8 @@ def reward_model_problems(role: Role) -> Iterator[str]:
     classes = architecture.architectures or ()
     if any(name.endswith(("CausalLM", "LMHeadModel", "Generation")) for name in classes):
         yield (
-            f"{start} writes text, and is no sequence classifier. To let it judge, see "
-            "examples/judge."
+            f"{start} writes text, and is no sequence classifier. To let it judge, serve it "
+            "and set reward.judge.url."
         )
     elif architecture.num_labels != 1:
         yield f"{start} has {architecture.num_labels} labels. Name a classifier with one output."

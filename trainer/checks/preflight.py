@@ -19,6 +19,7 @@ from trainer.algorithms.registry import algorithm_class, roles_of
 from trainer.checks.agents import agent_findings
 from trainer.checks.inputs import Inputs, RewardClients, about, load_inputs
 from trainer.checks.installation import package_findings
+from trainer.checks.judge import judge_findings
 from trainer.checks.models import adapter_findings, measure, model_problems, override_findings
 from trainer.checks.output import ParameterCounts, folder_finding
 from trainer.checks.quantization import quantization_findings
@@ -101,6 +102,8 @@ def _environment_findings(
     wait_s = math.inf if is_launch else DOCTORS_WAIT_S
     if config.reward.reward_model.is_served and config.needs_engine:
         yield from run_check("reward", reward_server_findings(config, wait_s))
+    if config.reward.judge.is_on and config.needs_engine and splits:
+        yield from run_check("judge", judge_findings(config, splits, wait_s))
     if splits and config.trains:
         own = algorithm_class(config).findings(config, splits[0].tokenizer, splits[0], wait_s)
         yield from run_check("algorithm", own)

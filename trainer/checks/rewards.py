@@ -41,6 +41,8 @@ def reward_findings(
         )
     if config.reward_model.enable and config.custom_reward_function.path:
         yield _function_beside_model_finding(splits)
+    if config.judge_replaces_rule:
+        return
     trial = _trial_finding(config, reward_client, splits)
     if trial.status == "fail" and has_own_agent:
         trial = Finding(

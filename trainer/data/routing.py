@@ -45,7 +45,8 @@ def uses_tools(name: Any, rollout: RolloutConfig) -> bool:
 
 def style_problem(style: Any, reward: RewardConfig) -> str | None:
     """Return why a row with this `reward_model.style` would get another scorer, if it would."""
-    if str(style).strip().lower() != "model" or reward.reward_model.enable:
+    has_model = reward.reward_model.enable or reward.judge.is_on
+    if str(style).strip().lower() != "model" or has_model:
         return None
     return (
         f"the row asks for a reward model, but the run has none. Set {REWARD_MODEL}.enable=true "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -24,6 +25,8 @@ from trainer.episodes.agent_setup import service_settings
 from trainer.episodes.failed_episodes import FailedEpisodes
 from trainer.episodes.reward_model import RewardModelScorer, ServedRewardModel
 from trainer.episodes.scoring import ModelScorer, Rewards
+from trainer.judge.calls import Judge, OpenGroups
+from trainer.judge.grading import Grader
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import Metrics
 
@@ -69,6 +72,11 @@ class Environment:
         """The name of the random numbers with which its episodes are sampled."""
         return f"{self.seed}/{self.rows.split}"
 
+    @cached_property
+    def _open_groups(self) -> OpenGroups:
+        # Ranks within a group would not show whether the policy has improved on held-out rows.
+        return OpenGroups(self.group_size if self.sampling.is_trained else 1)
+
     def for_evaluation(self, rows: PromptSet, config: SamplingConfig) -> "Environment":
         """Return the same agent and rewards, for episodes that are scored but not trained on."""
         sampling = replace(_with_settings(self.sampling, config), is_trained=False)
@@ -101,6 +109,7 @@ class Environment:
     def forget(self, group_id: int) -> None:
         """Free the row of a group that will have no further episodes or scores."""
         del self._examples[group_id]
+        self._open_groups.forget(group_id)
         if self.watcher:
             self.watcher.group_left(group_id)
 
@@ -108,7 +117,7 @@ class Environment:
         """Start the rewards and the watcher on episodes that have just ended."""
         if self.watcher:
             self.watcher.episodes_ended(ended, self._examples)
-        return self.rewards.begin(ended, self._examples)
+        return self.rewards.begin(ended, self._examples, self._open_groups)
 
     def is_settled(self, ended: Batch, calls: Pending) -> bool:
         """Return whether `score` would neither wait nor use the trainer's devices."""
@@ -165,6 +174,10 @@ def environment_of(
     )
     if config.reward.reward_model.is_served:
         rewards.served_model = ServedRewardModel(config.reward.reward_model, check_workers)
+    if (judge := config.reward.judge).is_on:
+        wait_s = judge.requests.startup_timeout_s
+        grader = Grader(judge, config.trainer.seed, judge.requests, wait_s, check_workers)
+        rewards.judge = Judge(grader, rows.tokenizer, rows.encoder.with_system_prompt)
     return Environment(
         rows,
         agent,

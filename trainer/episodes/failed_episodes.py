@@ -10,6 +10,7 @@ import numpy as np
 
 from rollout.batch import Array, Batch, as_numbers, objects
 from trainer.episodes.missing_endings import LOWEST_ENDING, ending_charges
+from trainer.judge.costs import judge_costs
 from trainer.monitoring.metrics import Metrics
 
 CAUSE, KIND = "failure", "failure_kind"
@@ -54,6 +55,7 @@ class FailedEpisodes:
         self.lowest_score = 0.0
         self.counts: Counter[str | None] = Counter()
         """The episodes since the last call of `take_metrics`, by their `KIND`."""
+        self._judge_costs: Counter[str] = Counter()
         self._failure_score, self._compared = failure_score, compared_fields or {}
         self._endings: Metrics = {}
         self._numeric_fields: dict[str, dict[str, None]] = defaultdict(dict)
@@ -64,13 +66,14 @@ class FailedEpisodes:
         self.lowest_score = metrics.get(LOWEST_SCORE, 0.0)
         self._endings = {name: metrics[name] for name in metrics if name.startswith(LOWEST_ENDING)}
 
-    def add(self, batch: Batch, sources: Sequence[str]) -> Batch:
+    def add(self, batch: Batch, sources: Sequence[str], agent_weight: float = 1) -> Batch:
         """Count newly scored episodes, and return them with the scores and fields of their losses.
 
         A loss arrives with its penalties as its score, and without fields.
         """
         self.counts += kinds_of(batch)
-        batch = self._with_missing_endings(batch, sources)
+        self._judge_costs.update(judge_costs(batch))
+        batch = self._with_missing_endings(batch, sources, agent_weight)
         finished = batch.scores[of_kind(batch, None)]
         self.lowest_score = float(finished.min(initial=self.lowest_score))
         for name in (name for name in batch.extras if name != "pred"):  # A loss has no vote.
@@ -107,16 +110,20 @@ class FailedEpisodes:
         They include the groups that a filter has dropped.
         """
         counts, self.counts = self.counts, Counter()
-        return failure_metrics(counts) | self.state
+        costs, self._judge_costs = self._judge_costs, Counter()
+        return failure_metrics(counts) | costs | self.state
 
     @property
     def state(self) -> Metrics:
         """What `resume` reads."""
         return {LOWEST_SCORE: self.lowest_score} | self._endings
 
-    def _with_missing_endings(self, batch: Batch, sources: Sequence[str]) -> Batch:
+    def _with_missing_endings(self, batch: Batch, sources: Sequence[str], weight: float) -> Batch:
         traces = [] if batch.traces is None else batch.traces.tolist()
-        if not traces or not (charges := ending_charges(traces, sources, self._endings)).any():
+        if not traces:
+            return batch
+        charges = weight * ending_charges(traces, sources, self._endings)
+        if not charges.any():
             return batch
         charged = objects((as_numbers(batch.extras["score"]) + charges).tolist())
         scores = batch.scores + charges

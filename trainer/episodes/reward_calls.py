@@ -111,11 +111,11 @@ class RewardCalls:
             for row, cause in failed.items()
         }
 
-    def show_once(self, subject: str, cause: str) -> None:
-        """Log a failure, unless one like it has been logged."""
+    def show_once(self, subject: str, cause: str, like: str = "") -> None:
+        """Log a failure, unless one like it has been logged. `like` may name its kind."""
         # An exception's text often quotes the response, so the same place in the code counts as the
         # same cause.
-        place = "".join(re.findall(r'File ".*", line \d+', cause)) or cause
+        place = like or "".join(re.findall(r'File ".*", line \d+', cause)) or cause
         if place not in self._shown and len(self._shown) < CAUSES_SHOWN:
             self._shown.add(place)
             log.warning(

@@ -1,8 +1,10 @@
 """Score a batch of episodes with every reward that applies to each."""
 
-import math
+import re
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,29 +15,43 @@ from config.schema import RewardConfig
 from config.secrets import KnownSecrets, redacted
 from reward.client import GIVEN_UP, RewardClient
 from reward.function import TOKEN_REWARDS, Fields, Result
-from reward.pending import Pending, PendingRewards
+from reward.pending import JudgeCall, Pending, PendingRewards, Verdict
 from rollout.batch import Array, Batch, objects
 from rollout.chat.trace import Trace
 from rollout.tokenizer import Tokenizer
+from trainer.console.bars import bar
 from trainer.data.examples import Example
 from trainer.episodes.agent_rewards import AgentRewards
 from trainer.episodes.failed_episodes import CAUSE, KIND, UNSAMPLED, FailedEpisodes
 from trainer.episodes.reward_arguments import RewardArguments
 from trainer.episodes.reward_calls import RewardCalls, is_answer
 from trainer.episodes.reward_model import ServedRewardModel
-from trainer.episodes.reward_terms import REWARD_MODEL, total
+from trainer.episodes.reward_terms import Terms, judge_term, model_term, total, turn_sum
+from trainer.judge.calls import Judge, OpenGroups
+from trainer.judge.costs import COST
 
 MOST_FIELDS = 256
 """Each of a run's reward fields becomes a column and metrics, so there is a limit."""
-NOT_FINITE = Failure("The reward model's score is not finite.", "policy")
+LENGTH_PENALTY = "length_penalty"
+CURE = "If the model's replies are the cause, raise tandem.PolicyError for them."
+JUDGES_CURE = "Another reward.judge.model or a higher reward.judge.max_tokens may help."
 ModelScorer = Callable[[Sequence[Example], Sequence[str]], Array]
 Examples = Mapping[int, Example]
 """The rows of the data, by group id."""
 
 
+class Routes(NamedTuple):
+    """The agents' results by row, and the rows that each other reward scores."""
+
+    by_agent: dict[int, Result]
+    for_function: list[int]
+    for_model: list[int]
+    for_judge: list[int]
+
+
 @dataclass
 class Rewards:
-    """An episode's rewards, added up: its agent's, the reward function's and the reward model's."""
+    """An episode's rewards, added up: its agent's, a function's, a reward model's and a judge's."""
 
     config: RewardConfig
     reward_client: RewardClient
@@ -48,47 +64,61 @@ class Rewards:
     steps: tuple[int, int] = (0, 1)
     """The steps that are done, and all steps of the run."""
     served_model: ServedRewardModel | None = None
+    judge: Judge | None = None
 
     def __post_init__(self) -> None:
         self._calls = RewardCalls(self.config, self.reward_client, self.check_workers)
         self._field_names = {"score", "acc", "pred", "feedback", TOKEN_REWARDS}
-        self._agent_rewards = AgentRewards(self.config.use_reward_loop, self.needs_scores)
+        needs_scorer = self.needs_scores and not self.config.judge.is_on
+        self._agent_rewards = AgentRewards(self.config.use_reward_loop, needs_scorer)
         self.reward_client.wait_until_ready()
 
     @property
     def has_model(self) -> bool:
         return bool(self.model or self.served_model)
 
-    def begin(self, batch: Batch, examples: Examples) -> Pending:
-        """Start the reward function and a served reward model on episodes that have just ended.
+    def begin(self, batch: Batch, examples: Examples, held: OpenGroups | None = None) -> Pending:
+        """Start the function, a served reward model and the judge on episodes that have just ended.
 
         A function that takes batches waits for `add_scores`.
         """
         takes_batches = self.reward_client.takes_batches
-        if takes_batches and not self.served_model:
+        if takes_batches and not (self.served_model or self.judge):
             return {}
         arguments = self._arguments(batch, examples)
-        _, for_function, for_model = self._routes(batch, arguments.examples)
-        by_function, by_model = {}, {}
+        _, for_function, for_model, for_judge = self._routes(batch, arguments.examples)
+        by_function, by_model, by_judge = {}, {}, {}
         if not takes_batches:
             futures = self._calls.begin([arguments.of(row) for row in for_function])
             by_function = dict(zip(for_function, futures, strict=True))
         if self.served_model and for_model:
             scores = self.served_model.begin(*_conversations(batch, arguments.examples, for_model))
             by_model = dict(zip(for_model, scores, strict=True))
+        if self.judge:
+            by_judge = self.judge.begin(
+                batch, arguments.examples, {*for_judge}, held or OpenGroups()
+            )
         return {
-            int(batch.ids[row]): PendingRewards(by_function.get(row), by_model.get(row))
-            for row in by_function.keys() | by_model.keys()
+            int(batch.ids[row]): PendingRewards(
+                by_function.get(row), by_model.get(row), by_judge.get(row)
+            )
+            for row in {*by_function, *by_model, *by_judge}
         }
 
     def is_settled(self, batch: Batch, examples: Examples, calls: Pending) -> bool:
         """Return whether `add_scores` would need no further call, and would find no outage."""
-        by_agent, for_function, for_model = self._routes(batch, _by_row(batch, examples))
+        by_agent, for_function, for_model, for_judge = self._routes(batch, _by_row(batch, examples))
         pending = _pending_by_row(batch, calls)
         futures = [pending[row].function for row in for_function]
         results = [future.result() for future in futures if future and future.done()]
-        scores = (pending[row].model for row in for_model)
-        if len(results) < len(futures) or not all(score and score.done() for score in scores):
+        served = [pending[row].model for row in for_model] + [
+            pending[row].judge for row in for_judge
+        ]
+        if len(results) < len(futures) or not all(call and call.done() for call in served):
+            return False
+        try:
+            results += [verdict.result for verdict in _verdicts(batch, _judged(pending)).values()]
+        except (StopError, CancelledError):  # The step that waits for it raises that, and saves.
             return False
         return all(map(is_answer, [*results, *by_agent.values()]))
 
@@ -109,10 +139,15 @@ class Rewards:
         """
         arguments = self._arguments(batch, examples)
         earlier_outages = failures.counts["infrastructure"] if others else 0
-        results = self._results(batch, arguments, calls or {}, len(batch) + others, earlier_outages)
+        pending = self._with_judge(batch, arguments.examples, _pending_by_row(batch, calls or {}))
+        results = self._results(batch, arguments, pending, len(batch) + others, earlier_outages)
         fields = list(map(self._fields, results, _traces(batch)))
+        for row, verdict in _verdicts(batch, _judged(pending)).items():
+            fields[row][COST] = verdict.cost
         # A field may quote a judge's error, with its URL or key.
         fields = KnownSecrets().hide(fields)
+        if batch.turn_rewards is not None:
+            batch = batch.with_columns(turn_rewards=batch.turn_rewards * self.config.agent_weight)
         batch, fields = _with_token_rewards(batch, fields)
         names = dict.fromkeys(["score", *(name for row in fields for name in row)])
         batch = batch.with_columns(
@@ -120,11 +155,27 @@ class Rewards:
             extras={name: objects([row.get(name) for row in fields]) for name in names},
         )
         sources = [example.data_source for example in arguments.examples]
-        batch = failures.add(self._with_length_penalty(batch), sources)
+        batch = self._with_overlong_penalty(self._with_length_penalty(batch))
+        batch = failures.add(batch, sources, self.config.agent_weight)
         return batch.with_columns(mask=batch.mask & batch.spread(~np.isnan(batch.scores)))
 
+    def _with_judge(
+        self, batch: Batch, examples: list[Example], pending: list[PendingRewards]
+    ) -> list[PendingRewards]:
+        """Start the judge on the rows that `begin` has not seen."""
+        if not self.judge:
+            return pending
+        rows = {row for row in self._routes(batch, examples).for_judge if not pending[row].judge}
+        calls = self.judge.begin(batch, examples, rows, OpenGroups())
+        return [one._replace(judge=calls.get(row, one.judge)) for row, one in enumerate(pending)]
+
     def _results(
-        self, batch: Batch, arguments: RewardArguments, calls: Pending, episodes: int, outages: int
+        self,
+        batch: Batch,
+        arguments: RewardArguments,
+        pending: list[PendingRewards],
+        episodes: int,
+        outages: int,
     ) -> list[Result]:
         """Return each row's fields or its failure.
 
@@ -132,7 +183,9 @@ class Rewards:
         """
         tolerated = max(outages, self.config.max_failure_ratio * episodes)
 
-        def count_outages(subject: str, results: dict[int, Result], earlier: int) -> int:
+        def count_outages(
+            subject: str, results: dict[int, Result], earlier: int, cure: str = CURE
+        ) -> int:
             failures = [one for one in results.values() if isinstance(one, Failure)]
             causes = [failure for failure in failures if failure.kind == "infrastructure"]
             if earlier + len(causes) > tolerated:
@@ -140,44 +193,45 @@ class Rewards:
                 raise StopError(
                     f"{subject} failed on {earlier + len(causes)} of {episodes} episodes, for a "
                     "reason that retries did not mend and that does not seem to be the model's. "
-                    "Fix it, or raise reward.max_failure_ratio. If the model's replies are the "
-                    f"cause, raise tandem.PolicyError for them. The first cause: {first.last_line}"
+                    f"Fix it, or raise reward.max_failure_ratio. {cure} The first cause: "
+                    f"{first.last_line}"
                 )
             return earlier + len(causes)
 
-        by_agent, for_function, for_model = self._routes(batch, arguments.examples)
+        by_agent, for_function, for_model, _ = self._routes(batch, arguments.examples)
         for failure in by_agent.values():
             if isinstance(failure, Failure):
                 self._calls.show_once("An episode", failure)
         outages = count_outages("The agent", by_agent, outages)
-        pending = _pending_by_row(batch, calls)
         begun = {row: future for row in for_function if (future := pending[row].function)}
         by_function = self._calls.finish(for_function, arguments, begun, tolerated - outages)
-        count_outages("The reward function", by_function, outages)
+        outages = count_outages("The reward function", by_function, outages)
         by_model = self._from_model(batch, arguments.examples, for_model, pending)
-        is_built_in = not self.config.is_custom
+        by_judge = self._from_judge(batch, pending)
+        uncounted = {
+            row: one for row, one in by_judge.items() if is_answer(by_function.get(row, {}))
+        }
+        count_outages("The judge", uncounted, outages, JUDGES_CURE)
+        by_term = by_agent, by_function, by_model, by_judge
         return [
-            total(by_agent.get(row), by_function.get(row), by_model.get(row), turns, is_built_in)
-            for row, turns in enumerate(map(_turn_sum, _traces(batch)))
+            total(Terms(*(results.get(row) for results in by_term)), trace, self.config)
+            for row, trace in enumerate(_traces(batch))
         ]
 
-    def _routes(
-        self, batch: Batch, examples: list[Example]
-    ) -> tuple[dict[int, Result], list[int], list[int]]:
-        """Return the agents' results, the rows for the reward function, and those for the model."""
+    def _routes(self, batch: Batch, examples: list[Example]) -> Routes:
         by_agent = self._agent_rewards.results(batch, examples)
-        for_function, for_model = [], []
+        for_function, for_model, for_judge = [], [], []
         for row, (example, trace) in enumerate(zip(examples, _traces(batch), strict=True)):
             if isinstance(by_agent.get(row), Failure) or _is_unsampled(trace):
                 continue
             if example.style == "model" and self.has_model:
                 for_model.append(row)
-            # A built-in scorer was not named by the user, so it only stands in for an agent that
-            # gives no reward.
-            needs_rule = self.config.is_custom or row not in by_agent
+            if self.judge:
+                for_judge.append(row)
+            needs_rule = self.config.always_uses_rule or not (self.judge or row in by_agent)
             if self.config.functions or (example.style == "rule" and needs_rule):
                 for_function.append(row)
-        return by_agent, for_function, for_model
+        return Routes(by_agent, for_function, for_model, for_judge)
 
     def _arguments(self, batch: Batch, examples: Examples) -> RewardArguments:
         rows, wanted = _by_row(batch, examples), self.reward_client.arguments
@@ -193,10 +247,16 @@ class Rewards:
             scores = self.model(*_conversations(batch, examples, rows)).tolist()
         else:
             return {}
-        return {
-            row: {"score": score, REWARD_MODEL: score} if math.isfinite(score) else NOT_FINITE
-            for row, score in zip(rows, scores, strict=True)
-        }
+        terms = [model_term(score, self.config.reward_model) for score in scores]
+        return dict(zip(rows, terms, strict=True))
+
+    def _from_judge(self, batch: Batch, pending: list[PendingRewards]) -> dict[int, Result]:
+        verdicts = _verdicts(batch, _judged(pending))
+        for result, _ in verdicts.values():
+            if isinstance(result, Failure):
+                # What follows the first sentence or colon quotes a reply, and differs each time.
+                self._calls.show_once("A verdict", result, like=re.split(r"[.:] ", result)[0])
+        return {row: judge_term(verdict.result) for row, verdict in verdicts.items()}
 
     def _fields(self, result: Result, trace: Trace | None) -> Fields:
         """Return a row's fields.
@@ -207,7 +267,7 @@ class Rewards:
             warn_once(note, "note: %s", note)
         if isinstance(result, Failure):
             fields: Fields = {KIND: result.kind, CAUSE: redacted(result.last_line)}
-            costs = min(0.0, _turn_sum(trace))
+            costs = min(0.0, self.config.agent_weight * turn_sum(trace))
             return fields | {"score": costs} if result.kind == "policy" else fields
         if _is_unsampled(trace):
             return {KIND: UNSAMPLED}
@@ -228,6 +288,13 @@ class Rewards:
         return {name: value for name, value in fields.items() if name in self._field_names}
 
     def _with_length_penalty(self, batch: Batch) -> Batch:
+        if not self.config.length_penalty:
+            return batch
+        penalty = -self.config.length_penalty * batch.row_sums(batch.sampled)
+        extras = batch.extras | {LENGTH_PENALTY: objects(penalty.tolist())}
+        return batch.with_columns(scores=batch.scores + penalty, extras=extras)
+
+    def _with_overlong_penalty(self, batch: Batch) -> Batch:
         """Add DAPO's penalty, which grows linearly over the last tokens before the length limit."""
         config = self.config.reward_kwargs
         buffer = config.overlong_buffer_cfg
@@ -250,6 +317,21 @@ def _pending_by_row(batch: Batch, calls: Pending) -> list[PendingRewards]:
     return [calls.get(key, PendingRewards()) for key in batch.ids.tolist()]
 
 
+def _judged(pending: list[PendingRewards]) -> dict[int, JudgeCall]:
+    return {row: one.judge for row, one in enumerate(pending) if one.judge}
+
+
+def _verdicts(batch: Batch, calls: dict[int, JudgeCall]) -> dict[int, Verdict]:
+    """Wait for the judge's calls, which are given by row."""
+    awaited = {row: call for row, call in calls.items() if not call.done()}
+    if awaited:
+        with bar("judging", recurs=True) as show:
+            for done, (row, call) in enumerate(awaited.items()):
+                show(done / len(awaited))
+                call.verdict(int(batch.ids[row]))
+    return {row: call.verdict(int(batch.ids[row])) for row, call in calls.items()}
+
+
 def _conversations(
     batch: Batch, examples: list[Example], rows: list[int]
 ) -> tuple[list[Example], list[str]]:
@@ -263,10 +345,6 @@ def _without(fields: Fields, unwanted: str) -> Fields:
 
 def _traces(batch: Batch) -> Sequence[Trace | None]:
     return [None] * len(batch) if batch.traces is None else batch.traces.tolist()
-
-
-def _turn_sum(trace: Trace | None) -> float:
-    return sum(trace.turn_rewards) if trace else 0
 
 
 def _is_unsampled(trace: Trace | None) -> bool:

@@ -45,7 +45,7 @@ def merged_metrics(by_environment: Mapping[str, Metrics]) -> Metrics:
     for environment, metrics in by_environment.items():
         for name, value in metrics.items():
             merged[name if name.startswith("source/") else f"source/{environment}/{name}"] = value
-            if name.endswith(COUNTS):
+            if name.endswith(COUNTS) or name.startswith("judge/"):
                 merged[name] = merged.get(name, 0) + value
     return merged
 

@@ -9,7 +9,7 @@ import numpy as np
 from config.schema import RewardConfig
 from rollout.batch import Array, Batch, as_numbers
 from trainer.episodes.failed_episodes import of_kind
-from trainer.episodes.reward_terms import AGENT
+from trainer.episodes.reward_terms import AGENT, JUDGE, RULE
 
 RIGHT_FROM = 0.5
 Z = NormalDist().inv_cdf(0.975)
@@ -31,8 +31,10 @@ def are_right(batch: Batch, config: RewardConfig, right_from: float = RIGHT_FROM
     # The sum of several rewards says little about whether an answer is right, so the first of them
     # decides.
     first_function = [entry.rpartition(":")[2] for entry in config.functions[:1]]
+    has_rule_field = config.judge.is_on or config.rule_weight is not None
+    unweighted = [RULE, JUDGE] if has_rule_field else []
     values = np.full(len(batch), np.nan)
-    for name in ("acc", AGENT, *first_function, "score"):
+    for name in ("acc", AGENT, *first_function, *unweighted, "score"):
         if name in batch.extras:
             values = np.where(np.isnan(values), as_numbers(batch.extras[name]), values)
     return (values >= right_from) & of_kind(batch, None)

@@ -16,7 +16,7 @@ ADVICE = {
     "tandem.InfrastructureError for it.",
     "infrastructure": (
         "They are left out of training. If the model can cause this, it escapes a loss in this "
-        "way: raise tandem.PolicyError for it."
+        "way: raise tandem.PolicyError for it, or for a judge set reward.judge.on_unreadable=loss."
     ),
 }
 

@@ -137,6 +137,20 @@ class History:
                         "nothing was learnt from them."
                     )
 
+    def judge_summary(self) -> str | None:
+        """Return what the judge has cost, if the run has one."""
+        parts = []
+        for prefix, phase in (("judge/", "training"), ("val-aux/judge/", "validation")):
+            if calls := self.total(f"{prefix}calls"):
+                read = self.total(f"{prefix}prompt_tokens")
+                written = self.total(f"{prefix}completion_tokens")
+                tokens = f"read {read:,.0f} tokens and wrote {written:,.0f}"
+                verb = tokens if read else "did not count its tokens"
+                parts.append(f"In {phase}, the judge {verb}, in {calls:,.0f} call(s).")
+        if unreadable := self.total("judge/unreadable_replies"):
+            parts.append(f"{unreadable:,.0f} of its replies in training could not be read.")
+        return " ".join(parts) or None
+
     def budget_summary(self) -> str | None:
         """Return what the rollout budget has saved and found, if the run has one."""
         if not (generated := self.total("rollout_budget/generated_tokens")):
@@ -186,6 +200,8 @@ def summary(history: History, model: Path) -> Iterator[str]:
             f"{history.own_steps} step(s){since} took {format_duration(total)}: {', '.join(parts)}."
         )
     yield from history.sources_without_signal()
+    if judge := history.judge_summary():
+        yield judge
     if budget := history.budget_summary():
         yield budget
     yield from mode_advice(

@@ -23,6 +23,7 @@ LONGEST_TEXT, LONGEST_FIELD = 2000, 200
 """The limits, in characters, on a prompt or response and on any other field."""
 LONGEST_EPISODE, LONGEST_FAILURE = 6000, 600
 FAILURE_FIELDS = ("failure", "failure_kind")
+JUDGES_REASON, LONGEST_REASON = "judge_reason", 1000
 
 
 def is_kept(step: int, latest: int) -> bool:
@@ -112,6 +113,10 @@ def _response(row: Batch, advantage: float | None, secrets: KnownSecrets) -> dic
         {name: column[0] for name, column in row.extras.items() if column[0] is not None}
     )
     cause, kind = (fields.pop(name, None) for name in FAILURE_FIELDS)
+    fields.pop("judge_cost", None)
+    reason = fields.pop(JUDGES_REASON, None)
+    if fields.get("feedback") == reason:
+        fields.pop("feedback", None)
     names = [name for name in fields if name not in ("score", "acc") or fields[name] != score]
     response = {
         "text": _shortened(secrets.hide(row.texts[0]), LONGEST_TEXT),
@@ -122,6 +127,8 @@ def _response(row: Batch, advantage: float | None, secrets: KnownSecrets) -> dic
         "was_cut": row.finish[0] == Finish.LENGTH,
         "fields": {name[:LONGEST_FIELD]: _field(fields[name]) for name in names[:FIELDS]},
     }
+    if reason:
+        response["fields"][JUDGES_REASON] = _shortened(str(reason), LONGEST_REASON)
     if cause or kind:
         response["failure"] = {
             "kind": _field(kind),

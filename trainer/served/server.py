@@ -1,4 +1,4 @@
-"""Requests to one vLLM server, which run on a thread while the driver does other work.
+"""Requests to one model server, which run on a thread while the driver does other work.
 
 - A request that fails is retried, and keeps its slot meanwhile. So an outage adds no load.
 - A request is given up only while the driver waits. A server that is back by then has cost nothing.
@@ -10,8 +10,9 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Coroutine
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -29,8 +30,8 @@ Check = Callable[[], None]
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.25, 8.0
 CHECK_INTERVAL_S = 0.5
 CONNECT_TIMEOUT_S = 20.0
-# Beside these, any status from 500 on may pass.
-PASSING_STATUSES = (408, 429)
+LONGEST_ASKED_PAUSE_S = 60.0
+MOST_OWN_FAILURES = 5
 
 
 class ModelCard(msgspec.Struct):
@@ -48,6 +49,23 @@ class _ModelList(msgspec.Struct):
 
 class RefusedError(StopError):
     """The server works, and does not take a request."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class StuckError(StopError):
+    """One request keeps failing, while the server answers another."""
+
+
+class _BusyError(ConnectionError):
+    """The server asks for fewer requests, and perhaps for a pause of some seconds."""
+
+    def __init__(self, message: str, retry_after: str) -> None:
+        super().__init__(message)
+        asked_s = float(retry_after) if retry_after.replace(".", "", 1).isdecimal() else 0
+        self.pause_s = min(asked_s, LONGEST_ASKED_PAUSE_S)
 
 
 class Server:
@@ -101,7 +119,11 @@ class Server:
 
     def submit(self, path: str, body: dict[str, Any], read: Callable[[bytes], T]) -> Future[T]:
         """Start a request. `read` turns its answer into the result, or raises `ValueError`."""
-        future = asyncio.run_coroutine_threadsafe(self._request(path, body, read), _event_loop())
+        return self.start(self.request(path, body, read))
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Start a coroutine that awaits one `request` or several."""
+        future = asyncio.run_coroutine_threadsafe(work, _event_loop())
         self._open.add(future)
         future.add_done_callback(self._open.discard)
         return future
@@ -130,12 +152,25 @@ class Server:
         finally:
             self._patience_s = math.inf
 
-    async def _request(self, path: str, body: dict[str, Any], read: Callable[[bytes], T]) -> T:
+    async def request(
+        self,
+        path: str,
+        body: dict[str, Any],
+        read: Callable[[bytes], T],
+        control: dict[str, Any] | None = None,
+    ) -> T:
+        """Send a request until it succeeds.
+
+        `control` is the body of a harmless one. While that succeeds, a failure is no outage.
+        """
         async with self._slots:
-            failing_since, pause_s = math.inf, FIRST_PAUSE_S
+            failing_since, pause_s, own_failures = math.inf, FIRST_PAUSE_S, 0
             while True:
+                is_busy = False
                 try:
                     result = read(await self._send(path, body, self._limits.timeout_s))
+                except _BusyError as error:
+                    cause, pause_s, is_busy = str(error), max(pause_s, error.pause_s), True
                 except ConnectionError as error:
                     cause = str(error)
                 except ValueError as error:
@@ -144,9 +179,22 @@ class Server:
                     self._note_success(was_failing=failing_since < math.inf)
                     return result
                 failing_since = min(failing_since, time.monotonic())
-                self._note_failure(cause, time.monotonic() - failing_since)
+                # A limit on tokens would let the small control pass, and says nothing of this one.
+                if control and not is_busy and await self._answers(path, control, read):
+                    failing_since, own_failures = time.monotonic(), own_failures + 1
+                else:
+                    self._note_failure(cause, time.monotonic() - failing_since)
+                if own_failures == MOST_OWN_FAILURES:
+                    raise StuckError(f"{self.label} keeps failing on one request: {cause}.")
                 await asyncio.sleep(pause_s)
                 pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+
+    async def _answers(self, path: str, body: dict[str, Any], read: Callable[[bytes], Any]) -> bool:
+        timeout_s = min(self._limits.timeout_s, CONNECT_TIMEOUT_S)
+        with suppress(ConnectionError, ValueError, RefusedError):
+            read(await self._send(path, body, timeout_s))
+            return True
+        return False
 
     def _note_success(self, was_failing: bool) -> None:
         if was_failing and self._is_failing:
@@ -187,11 +235,14 @@ class Server:
         if status == 200:
             return content
         answer = f"{path} gives status {status}, {self._quoted(_error_message(content))!r}"
-        if status >= 500 or status in PASSING_STATUSES:
+        if status == 429:
+            raise _BusyError(answer, response.headers.get("Retry-After", ""))
+        if status >= 500 or status == 408:
             raise ConnectionError(answer)
         cure = f" Check the API key that {self.section}.api_key_env names."
         raise RefusedError(
-            f"{self.label} refuses a request: {answer}.{cure if status in (401, 403) else ''}"
+            f"{self.label} refuses a request: {answer}.{cure if status in (401, 403) else ''}",
+            status,
         )
 
     def _quoted(self, text: str) -> str:

@@ -54,6 +54,7 @@ def curves(runs: Runs) -> list[Chart]:
         *(_headline(headline, runs) for headline in (LENGTH, ENTROPY, KL, GAP, GRADIENT)),
         _several("reward parts", runs, _reward_parts),
         _several("reward by source", runs, lambda run: _matching(run, r"source/(.+)/score/mean")),
+        _several("judge's tokens", runs, lambda run: _matching(run, r"judge/(.+)_tokens")),
         _several("without signal", runs, _shares_without_signal),
     ]
     return [chart for chart in charts if chart["data"]]

@@ -36,7 +36,9 @@ function marked(text, pattern) {
 }
 
 function remarks(response) {
-  const fields = Object.entries(response.fields).map(([name, value]) => `${name}: ${formatNumber(value)}`);
+  const fields = Object.entries(response.fields)
+    .filter(([name]) => name !== "judge_reason")
+    .map(([name, value]) => `${name}: ${formatNumber(value)}`);
   if (response.was_cut) fields.push("cut at the length limit");
   if (response.failure) fields.push(`${response.failure.kind ?? "a"} failure: ${response.failure.cause}`);
   else if (response.score === null) fields.push("the reward call failed");
@@ -53,6 +55,11 @@ function responseText(response, pattern) {
   ]);
 }
 
+function judgesReason(response, pattern) {
+  const reason = response.fields.judge_reason;
+  return reason ? [element("div", "note text", ...marked(`Judge: ${reason}`, pattern))] : [];
+}
+
 function responseRow(response, pattern) {
   const sign = response.advantage > 0 ? "above" : response.advantage < 0 ? "below" : "";
   return element(
@@ -61,7 +68,7 @@ function responseRow(response, pattern) {
     element("td", "number", formatNumber(response.score)),
     element("td", `number ${sign}`, formatNumber(response.advantage)),
     element("td", "number", formatNumber(response.tokens)),
-    element("td", "", ...responseText(response, pattern), element("div", "note", ...marked(remarks(response), pattern))),
+    element("td", "", ...responseText(response, pattern), ...judgesReason(response, pattern), element("div", "note", ...marked(remarks(response), pattern))),
   );
 }
 
@@ -84,7 +91,7 @@ function groupCard({ step, group }, pattern) {
 }
 
 function matchesSearch(group, pattern) {
-  const texts = group.responses.flatMap((response) => [...(response.parts ?? [response]).map(({ text }) => text), remarks(response)]);
+  const texts = group.responses.flatMap((response) => [...(response.parts ?? [response]).map(({ text }) => text), remarks(response), response.fields.judge_reason ?? ""]);
   return [group.prompt, ...texts].some((text) => pattern.test(text));
 }
 

@@ -1,0 +1,1 @@
+"""A language model behind an OpenAI-style URL that grades or ranks responses."""
