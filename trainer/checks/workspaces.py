@@ -82,7 +82,8 @@ def _row_problems(
         for folder in (*chooser.readable(runtime), *(source for source, _ in task.copies)):
             if file.is_file() and is_within(file, folder):
                 yield f"The agent could read the data in {file}, since it gets {folder}. Move it."
-        has_score = example.style != "none" or config.reward.is_custom or has_teacher
+        has_reward = config.reward.is_custom or config.reward.judge.is_on
+        has_score = example.style != "none" or has_reward or has_teacher
         if not (task.verifier.command or has_score):
             yield f"Nothing scores {example.location}. Set {KEY}.verifier."
 
