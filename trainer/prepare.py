@@ -7,12 +7,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from config.errors import UserError
+from config.schema.library_tasks import GYM
 from trainer.cli import run
 from trainer.data import generated, published
 from trainer.data.gym_tasks import gym_rows
 from trainer.storage.atomic import replacing
 
-GYM, GYM_SIZE = "reasoning-gym", 10_000
+GYM_SIZE = 10_000
 
 
 def main(arguments: list[str]) -> None:

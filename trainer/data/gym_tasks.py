@@ -1,6 +1,7 @@
 """Build rows from the generators of the library reasoning-gym."""
 
 import json
+import os
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +9,10 @@ from typing import Any
 import yaml
 
 from config.errors import UserError, first_line, suggestion
+from config.schema.library_tasks import GYM
 from reward.scorers.gym_tasks import SOURCE_PREFIX, compute_score
+from tandem_internal.channel import Channel
+from tandem_internal.child import Child
 from tandem_internal.json_values import to_json_value
 from trainer.data.examples import verl_row
 from trainer.data.rows import Row
@@ -37,6 +41,42 @@ def gym_rows(tasks: list[str], size: int, label: str = "--task ") -> dict[str, l
         splits["train"] += rows[held_out:]
     random.Random(0).shuffle(splits["train"])
     return splits
+
+
+def repeatable_gym_rows(task: str, size: int, timeout_s: float) -> dict[str, list[Row]]:
+    """Return one task's `gym_rows`, the same at every launch.
+
+    Some generators depend on the order of a set, which only a new process can fix.
+    """
+    variables = {**os.environ, "PYTHONHASHSEED": "0"}
+    child = Child(__name__, variables, is_trusted=True, timeout_s=timeout_s)
+    try:
+        child.channel.send((task, size))
+        answer = child.channel.receive()
+    except TimeoutError:
+        answer = (
+            f"{GYM}:{task}: {size:,} questions take over {timeout_s:g} s. Lower "
+            "data.generated_rows, raise reward.startup_timeout_s, or use `tandem prepare`."
+        )
+    except ConnectionError:
+        answer = (
+            f"{GYM}:{task}: its generator ended with {child.kill(wait_s=1)}. Check its options."
+        )
+    finally:
+        child.kill()
+    if isinstance(answer, str):
+        raise UserError(answer)
+    return answer
+
+
+def serve(channel: Channel) -> None:
+    """Answer `repeatable_gym_rows` with the rows, or with why there are none."""
+    task, size = channel.receive()
+    random.seed(0)  # Some generators draw without their own seed.
+    try:
+        channel.send(gym_rows([task], size, label=f"{GYM}:"))
+    except UserError as error:
+        channel.send(str(error))
 
 
 def held_out_count(tasks: int) -> int:

@@ -10,7 +10,7 @@ from config.errors import UserError
 from config.schema import Config
 from config.schema.library_tasks import VERIFIERS, LibraryTasks
 from rollout.environments.verifiers.handle import TASK_FIELD, list_tasks
-from trainer.data.gym_tasks import MOST_TEST_ROWS, gym_rows, held_out_count
+from trainer.data.gym_tasks import MOST_TEST_ROWS, held_out_count, repeatable_gym_rows
 from trainer.data.rows import LocatedRow, Row
 
 # With fewer, the prompt is an instruction that all tasks share, as the rules of a game are.
@@ -75,7 +75,8 @@ class LibraryRows:
 
     def _gym(self, name: str) -> Splits:
         if name not in self._gym_splits:
-            rows = gym_rows([name], self._config.data.generated_rows, "reasoning-gym:")
+            data, reward = self._config.data, self._config.reward
+            rows = repeatable_gym_rows(name, data.generated_rows, reward.startup_timeout_s)
             self._gym_splits[name] = {split: list(map(_gym_task, rows[split])) for split in rows}
         return self._gym_splits[name]
 

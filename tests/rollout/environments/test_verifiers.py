@@ -111,7 +111,8 @@ def test_rewards_become_the_score_and_no_failure_becomes_0(folder, monkeypatch):
 
 
 @pytest.mark.slow
-def test_tools_and_later_turns_keep_their_tokens(folder):
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_tools_and_later_turns_keep_their_tokens(folder, is_shared):
     before = psutil.Process().children(recursive=True)
     # With tools the prompt is written anew, so the episodes share one script and take turns.
     amounts = [amount for first in range(4) for amount in (first, 10)]
@@ -121,6 +122,7 @@ def test_tools_and_later_turns_keep_their_tokens(folder):
         [script],
         f"data.train_files=verifiers:{ENVIRONMENTS}/counter.py",
         "agent.max_processes=1",
+        f"{OPTIONS}={{taskset:{{task:{{is_shared:{is_shared}}}}}}}",
         infos=[{"verifiers_task": '{"prompt": "Sum?"}'}] * 4,
     )
     assert [ending(trace) for trace in batch.traces] == [

@@ -1,4 +1,4 @@
-"""An environment of verifiers in which each task has a tool server, and a second user's turn."""
+"""An environment of verifiers with a tool server, for each task or for all, and two turns."""
 
 import verifiers.v1 as vf
 
@@ -19,17 +19,29 @@ class Tools(vf.Toolset[vf.ToolsetConfig, Count]):
         return f"It is {self.state.value}."
 
 
-class Reach(vf.Task[vf.TaskData, Count]):
+class ReachConfig(vf.TaskConfig):
+    is_shared: bool = False
+
+
+class CountingConfig(vf.TasksetConfig):
+    task: ReachConfig = ReachConfig()
+
+
+class Reach(vf.Task[vf.TaskData, Count, ReachConfig]):
     @classmethod
     def toolsets(cls, config):
-        return [Tools(vf.ToolsetConfig())]
+        return [] if config.is_shared else [Tools(vf.ToolsetConfig())]
 
     @vf.reward
     async def value(self, trace):
         return trace.state.value
 
 
-class Counting(vf.Taskset[Reach, vf.TasksetConfig]):
+class Counting(vf.Taskset[Reach, CountingConfig]):
+    @classmethod
+    def toolsets(cls, config):
+        return [Tools(vf.ToolsetConfig())] if config.task.is_shared else []
+
     def load(self):
         return [Reach(vf.TaskData(prompt=f"Reach {goal}.")) for goal in range(20)]
 

@@ -32,6 +32,7 @@ def numbers(rows):
     return {json.loads(row["extra_info"]["verifiers_task"])["number"] for row in rows}
 
 
+@pytest.mark.slow
 def test_reasoning_gym_gives_by_name_what_prepare_builds():
     train, val = splits("reasoning-gym:chain_sum", "data.generated_rows=50")
     prepared = gym_rows(["chain_sum"], 50)
@@ -41,6 +42,29 @@ def test_reasoning_gym_gives_by_name_what_prepare_builds():
     assert default_compute_score(val[0]["data_source"], answer, truth)["score"] == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "task", ["isomorphic_strings", "list_functions", "polynomial_multiplication", "ransom_note"]
+)
+def test_generators_that_differ_between_processes_give_the_same_rows(task):
+    first, second = (splits(f"reasoning-gym:{task}", "data.generated_rows=20") for _ in range(2))
+    assert first == second
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "override", "cause"),
+    [
+        ("chain_sun", "data.generated_rows=5", "reasoning-gym:chain_sun.*Did you mean chain_sum"),
+        ("sokoban", "reward.startup_timeout_s=2", "Lower data.generated_rows"),
+    ],
+)
+def test_reasoning_gym_says_why_it_gives_no_rows(task, override, cause):
+    with pytest.raises(UserError, match=cause):
+        splits(f"reasoning-gym:{task}", override)
+
+
+@pytest.mark.slow
 def test_seeds_of_reasoning_gym_that_overlap_stay_apart():
     seeds = [f"chain_sum:{{seed: {seed}}}" for seed in (1, 20)]
     named = [f"reasoning-gym:{task}" for task in seeds]
