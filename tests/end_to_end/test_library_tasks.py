@@ -1,16 +1,21 @@
 """Launches on tasks that verifiers and reasoning-gym give by name."""
 
+import os
+import subprocess
+
 import psutil
 import pytest
 
 from tests.support.launches import (
     ROOT,
     assert_reward_rises,
+    command,
     letter_task,
     read_metrics,
     resumed_copy,
     series,
     train,
+    wait_until,
 )
 from tests.support.peers import needs_verifiers
 
@@ -30,6 +35,11 @@ class Letters(vf.Taskset[Say, vf.TasksetConfig]):
     def load(self):
         return [Say(vf.TaskData(prompt=f"Say {n}")) for n in range(30)]
 """
+
+
+def hosts_below(process):
+    children = process.children(recursive=True)
+    return [one for one in children if "environments.verifiers" in " ".join(one.cmdline())]
 
 
 def line_for(entry, folder, model):
@@ -52,8 +62,25 @@ def test_a_project_of_verifiers_is_learnt_and_resumed(tmp_path, tiny_model, mode
     held_out = series(metrics, "val-aux/verifiers/say-letters/letters/mean@1")
     assert held_out[-1] > held_out[0]
     assert 16 in resumed_copy(line, tmp_path, 14)
-    commands = [" ".join(child.cmdline()) for child in psutil.Process().children(recursive=True)]
-    assert not [command for command in commands if "environments.verifiers" in command]
+    assert not hosts_below(psutil.Process())
+
+
+@needs_verifiers
+def test_a_killed_run_on_ray_leaves_no_host_and_no_folder(tmp_path, tiny_model):
+    line = line_for(f"verifiers:{EXAMPLE}", tmp_path, tiny_model())
+    line += ["trainer.launcher=ray", "data.max_prompt_length=128", "data.generated_rows=40"]
+    temporary, metrics = tmp_path / "temporary", tmp_path / "run" / "metrics.jsonl"
+    temporary.mkdir()
+    variables = os.environ | {"TMPDIR": str(temporary)}
+    with subprocess.Popen(command("main_ppo", *line), env=variables) as run:
+        try:
+            wait_until(lambda: run.poll() is not None or (metrics.exists() and metrics.read_text()))
+            hosts = hosts_below(psutil.Process(run.pid))
+            assert hosts and list(temporary.glob("*/runtimes"))
+        finally:
+            run.kill()
+    wait_until(lambda: not list(temporary.glob("*/runtimes")), 60)
+    assert not psutil.wait_procs(hosts, 10)[1]
 
 
 @needs_verifiers

@@ -5,9 +5,9 @@ import itertools
 import json
 import os
 import signal
-import tempfile
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from config.schema import AgentConfig
@@ -16,6 +16,7 @@ from rollout.endpoint.server import Endpoint
 from rollout.environments.loop import LoopConversation
 from rollout.environments.outages import AgentOutageError
 from rollout.environments.verifiers.handle import TASK_FIELD, explained, start_host
+from rollout.environments.workspaces.cleaner import Cleaner
 
 HEARTBEAT_S = 0.5
 INTERRUPT_WAIT_S, CLOSE_WAIT_S = 10.0, 5.0
@@ -29,13 +30,15 @@ class VerifiersAgent:
     def __init__(self, config: AgentConfig, startup_timeout_s: float) -> None:
         self._config, self._startup_timeout_s = config, startup_timeout_s
         self._endpoint = Endpoint(config.host)
+        self._cleaner = Cleaner()
 
     async def start(self) -> None:
         await self._endpoint.start()
         self._start_host()  # It imports the library while the engine starts.
 
     def _start_host(self) -> None:
-        self._host = _Host(self._config, f"{self._endpoint.url}/v1", self._startup_timeout_s)
+        url = f"{self._endpoint.url}/v1"
+        self._host = _Host(self._config, url, self._cleaner.folder, self._startup_timeout_s)
 
     async def run(self, loop: LoopConversation) -> Any:
         """Play one episode, and return its score and fields, if the environment gives any."""
@@ -51,6 +54,7 @@ class VerifiersAgent:
 
     async def close(self) -> None:
         self._host.close()
+        self._cleaner.close()
         await self._endpoint.close()
 
 
@@ -61,12 +65,11 @@ class _Host:
     agent's timeout that code alone is interrupted.
     """
 
-    def __init__(self, config: AgentConfig, url: str, startup_timeout_s: float) -> None:
+    def __init__(
+        self, config: AgentConfig, url: str, folder: Path, startup_timeout_s: float
+    ) -> None:
         self._timeout_s, self._startup_timeout_s = config.timeout_s, startup_timeout_s
-        self._folder = tempfile.TemporaryDirectory(prefix="verifiers-", ignore_cleanup_errors=True)
-        self._child = start_host(
-            config, None, url=url, folder=self._folder.name, heartbeat_s=HEARTBEAT_S
-        )
+        self._child = start_host(config, None, url=url, folder=str(folder), heartbeat_s=HEARTBEAT_S)
         self._pid: int | None = None
         """It is known once the environment has loaded."""
         self._heard_at = time.monotonic()
@@ -95,7 +98,6 @@ class _Host:
 
     def close(self) -> None:
         self._child.kill(CLOSE_WAIT_S)
-        self._folder.cleanup()
 
     def _send(self, *message: Any) -> None:
         if self._connected.is_set() and not self.has_ended:
@@ -114,7 +116,6 @@ class _Host:
         first = done.pop()
         cause = str(first.exception() or first.result())
         ending = self._child.kill(wait_s=0 if cause else 1)
-        self._folder.cleanup()
         for outcome, _ in self._episodes.values():
             if not outcome.done():
                 outcome.set_result([None, cause or f"Its process ended with {ending}.", True])
