@@ -37,7 +37,7 @@ def step_seconds(mode: str, seed: int, overrides: list[str]) -> float:
         for environment, seconds in SECONDS.items():
             (file := folder / f"{environment}.py").write_text(AGENT.format(seconds=seconds))
             line.append(f"environments.{environment}.{ROLLOUT}.agent.path={file}")
-        rows = [verl_row("hash", f"Tell me about the number {n}.", "0") for n in range(64)]
+        rows = [verl_row("hash", f"Tell me about the number {n}.", "0", index=n) for n in range(64)]
         run = run_command(["trainer.main_ppo", *line, *overrides], folder, {"train": rows}, {})
     mean = statistics.fmean(step["timing_s/step"] for step in run.steps)
     shares = sorted({round(step["source/slow/share"], 3) for step in run.steps})

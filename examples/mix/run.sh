@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # SmolLM2-135M-Instruct learns three environments at once: a rule, an agent with a tool, and one of the verifiers library.
-# It needs the extra `verifiers`. A short SFT stage first shows the model a tool call in one example out of three.
+# It needs `make verifiers`. A short SFT stage first shows the model a tool call in one example out of three.
 # Hardware: a CPU, or one GPU if there is one.
 # Data: generated automatically.
 # Extra arguments are passed on as overrides. They and TANDEM_ENTRY apply only to the GRPO stage.

@@ -17,6 +17,7 @@ from trainer.episodes.environment import Environment
 from trainer.episodes.failed_episodes import UNSAMPLED, failure_metrics, kinds_of, of_kind
 from trainer.episodes.statistics import trace_metrics
 from trainer.evaluation.pass_at_k import are_right, pass_at_k, sizes_of_k
+from trainer.judge.costs import judge_costs
 from trainer.monitoring.dumps import dump, records
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
@@ -71,7 +72,7 @@ def validate_by_sampling(
         metrics = _score_metrics(environments[name], batch, lowest) | metrics
     whole = Batch.concat(batches.values())
     failures = failure_metrics(kinds_of(whole))
-    metrics |= trace_metrics(whole, "val-aux/")
+    metrics |= trace_metrics(whole, "val-aux/") | judge_costs(whole, "val-aux/")
     metrics |= {f"val-aux/{name}": count for name, count in failures.items()}
     return metrics if "" in environments else metrics | _mean_over(environments, metrics)
 
