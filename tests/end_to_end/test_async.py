@@ -120,6 +120,7 @@ def test_agents_are_paused_through_updates_with_dynamic_sampling_and_resumed_in_
         assert first.take(first.ids == episode_id).token_ids.tolist() == tokens.tolist()
 
 
+@pytest.mark.slow
 def test_a_replica_that_is_killed_during_a_transfer_is_replaced_while_training_goes_on(
     ray_cluster, tmp_path, tiny_model, messages
 ):

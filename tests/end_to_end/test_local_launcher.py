@@ -162,6 +162,7 @@ def test_tools_leave_no_process_behind(tmp_path, tiny_model):
     assert set(psutil.Process().children()) <= before
 
 
+@pytest.mark.slow
 def test_a_breakpoint_stops_on_the_terminal_without_the_bars(tmp_path, tiny_model, plugin):
     stopping = ["algorithm.adv_estimator=stopping", f"{ACTOR}.policy_loss.loss_mode=stopping"]
     arguments = command("main_ppo", *letter_task(tmp_path, tiny_model()), plugin, *stopping)

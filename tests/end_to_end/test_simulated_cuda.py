@@ -77,7 +77,7 @@ RECIPES = {
         f"{ACTOR}.fsdp_config={OFFLOAD}",
     ),
 }
-SLOW = ("qlora", "kto", "rm")
+SLOW = ("qlora", "kto", "rm", "hybrid", "experts")
 PREFERENCE_ENTRIES = {"dpo": "dpo", "kto": "dpo", "rm": "rm"}
 
 

@@ -79,6 +79,7 @@ def test_the_gap_stays_at_its_level_after_large_updates(load, tiny_model, family
         assert set(batch.weight_versions) == {version}
 
 
+@pytest.mark.slow
 def test_the_gap_over_turns_that_arrive_at_their_own_pace(load, tiny_model, tmp_path):
     (tmp_path / "agent.py").write_text(
         "import asyncio\n"

@@ -141,6 +141,7 @@ def output_of(script, name, folder):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "wandb")) for name in READ]
 )
+@pytest.mark.slow
 def test_each_run_of_a_service_has_each_step_once_under_a_name_that_it_accepts(tmp_path, name):
     runs, said = output_of(READ[name], name, tmp_path)
     assert runs == {
