@@ -7,12 +7,13 @@ data:
   train_batch_size: 12
   max_prompt_length: 64
   max_response_length: 16
-  val_max_samples: 64
+  val_max_samples: 100
+  system_prompt: You may use the tool calculate.
 custom_reward_function:
   path: ${examples}/demo/score.py
 actor_rollout_ref:
   model:
-    path: ./runs/calculator-sft
+    path: ./runs/mix-sft
   actor:
     optim:
       lr: 1.0e-5
@@ -33,7 +34,6 @@ environments:
       train_files: data/products/train.parquet
       val_files: data/products/test.parquet
       val_max_samples: 32
-      system_prompt: You may use the tool calculate.
       max_response_length: 96
     actor_rollout_ref:
       rollout:
@@ -46,6 +46,13 @@ environments:
     data:
       train_files: verifiers:${examples}/verifiers/pick_word.py
       val_files: verifiers:${examples}/verifiers/pick_word.py
+    actor_rollout_ref:
+      rollout:
+        agent:
+          verifiers:
+            env:
+              taskset:
+                num_words: 5
     # The environment scores its own episodes.
     custom_reward_function:
       path: null

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # SmolLM2-135M-Instruct learns three environments at once: a rule, an agent with a tool, and one of the verifiers library.
-# It needs `make verifiers`. A short SFT stage first shows the model a tool call in one example out of three.
+# It needs `make verifiers`. A short SFT stage first shows the model a tool call for a third of the products, and an answer to half of the sums.
 # Hardware: a CPU, or one GPU if there is one.
 # Data: generated automatically.
 # Extra arguments are passed on as overrides. They and TANDEM_ENTRY apply only to the GRPO stage.
@@ -9,16 +9,18 @@ here=$(dirname "$0")
 python=${PYTHON:-python}
 device=$("$python" -c 'import torch; print("cuda" if torch.cuda.is_available() else "cpu")')
 
-"$python" -m trainer.prepare arithmetic --out data/arithmetic
-"$python" -m trainer.prepare products --out data/products
+for name in arithmetic answers products; do
+  "$python" -m trainer.prepare $name --out data/$name
+done
 "$python" -m trainer.main_sft trainer.device="$device" trainer.n_gpus_per_node=1 \
   model.path=HuggingFaceTB/SmolLM2-135M-Instruct \
   "data.system_prompt='You may use the tool calculate.'" \
-  data.train_files=data/products/sft.parquet \
-  data.train_batch_size=9 \
+  'data.train_files=[data/products/sft.parquet,data/answers/sft.parquet]' \
+  'data.train_weights=[9,5]' \
+  data.train_batch_size=14 \
   optim.lr=1e-4 \
   trainer.total_training_steps=16 \
-  trainer.default_local_dir=runs/calculator-sft
+  trainer.default_local_dir=runs/mix-sft
 exec "$python" -m "trainer.${TANDEM_ENTRY:-main_ppo}" --config-path "$here" --config-name mix \
   examples="'$here/..'" \
   trainer.device="$device" \
