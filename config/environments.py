@@ -35,8 +35,7 @@ NOT_INHERITED_WITH = {
     # A key is meant for one server.
     f"{REWARD_MODEL}.url": [f"{REWARD_MODEL}.api_key_env"],
     "reward.judge.url": ["reward.judge.api_key_env"],
-    # Another command stays in the run's workspace, or it would get the bare host unasked.
-    f"{ROLLOUT}.agent.{{path,openenv_url}}": [f"{ROLLOUT}.agent.workspace.*"],
+    f"{ROLLOUT}.agent.openenv_url": [f"{ROLLOUT}.agent.openenv_headers.*"],
 }
 """An environment that sets one of these replaces the run's choice, in whichever keys that is."""
 NOT_INHERITED_BY_VERIFIERS = [
@@ -125,6 +124,12 @@ def _inherited(of_run: Written, own: Written) -> Written:
         if any(matches(key, [trigger]) for key in own_keys)
         for pattern in patterns
     ]
+    # Another command stays in the run's workspace, or it would get the bare host unasked.
+    if any(own.get(f"{ROLLOUT}.agent.{name}") for name in ("path", "openenv_url")):
+        replaced.append(f"{ROLLOUT}.agent.workspace.*")
+    # These are the clients of an environment of verifiers.
+    clients = [key.removesuffix(".base_url") for key in own_keys if key.endswith(".base_url")]
+    replaced += [f"{client}.{{api_key_var,headers.*}}" for client in clients]
     files = [own[key] for key in own if matches(current_name(key), ["data.{train,val}_files"])]
     entries = [one for value in files for one in (value if isinstance(value, list) else [value])]
     if any(verifiers_name(str(entry)) for entry in entries):

@@ -168,16 +168,16 @@ def config_report(config: Config) -> Iterator[str]:
 def data_report(config: Config) -> Iterator[str]:
     for own in config.by_environment.values():
         try:
-            yield from map(own.membership.about, _data_lines(own))
+            yield from map(own.membership.about, _data_lines(own, config))
         except UserError as error:
             raise UserError(*map(own.membership.about, error.problems)) from None
 
 
-def _data_lines(config: Config) -> Iterator[str]:
+def _data_lines(config: Config, run: Config) -> Iterator[str]:
     from trainer.checks.inputs import scorer_problems
     from trainer.data.splits import load_splits
 
-    splits = load_splits(config, roles_of(config)[ACTOR_ROLE].tokenizer())
+    splits = load_splits(config, roles_of(config)[ACTOR_ROLE].tokenizer(), run)
     for prompts in filter(len, splits):
         yield from prompts.summary()
         lengths = prompts.sampled_lengths()

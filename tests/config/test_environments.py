@@ -52,6 +52,18 @@ def test_the_runs_key_does_not_go_to_an_environments_own_server():
     config = job_of(*TWO, served, "environments.b.reward.reward_model.url=http://localhost:2")
     keys = [own.reward.reward_model.api_key_env for own in config.by_environment.values()]
     assert keys == ["KEY", None]
+    agent = f"{ROLLOUT}.agent"
+    remote = f"{agent}={{openenv_url:'http://localhost:1',openenv_headers:{{Authorization:x}}}}"
+    config = job_of(*TWO, remote, f"environments.b.{agent}.openenv_url=http://localhost:2")
+    headers = [own.rollout.agent.openenv_headers for own in config.by_environment.values()]
+    assert headers == [{"Authorization": "x"}, {}]
+
+
+def test_another_command_stays_in_the_runs_workspace():
+    agent = f"{ROLLOUT}.agent"
+    run = f"{agent}={{command:first,workspace:{{enable:true}}}}"
+    config = job_of(*TWO, run, f"environments.b.{agent}={{command:second,path:null}}")
+    assert config.by_environment["b"].rollout.agent.workspace.enable
 
 
 @pytest.mark.parametrize(

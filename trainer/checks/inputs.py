@@ -50,7 +50,7 @@ def load_inputs(config: Config) -> Inputs:
         try:
             raise_problems(_file_problems(own.data))
             if inputs.tokenizer:
-                inputs.splits[name] = load_splits(own, inputs.tokenizer)
+                inputs.splits[name] = load_splits(own, inputs.tokenizer, config)
         except (UserError, RunError) as error:
             inputs.data_failures += about(own, failures_of("data", error))
     return inputs

@@ -1,6 +1,7 @@
 """Check that every task can run in a workspace, and try some of them without a model."""
 
 import asyncio
+import glob
 import re
 import shlex
 from collections import Counter
@@ -15,8 +16,13 @@ from rollout.chat.interface import AgentFailedError
 from rollout.environments.agents.handles import Launcher
 from rollout.environments.workspaces.choice import Choice, Chooser
 from rollout.environments.workspaces.harbor import SOURCE, task_folder
-from rollout.environments.workspaces.task import KEY, is_within
-from rollout.environments.workspaces.workspace import Workspace, Workspaces, task_text
+from rollout.environments.workspaces.task import KEY
+from rollout.environments.workspaces.workspace import (
+    Workspace,
+    Workspaces,
+    task_text,
+    verifier_secrets,
+)
 from trainer.data.examples import Example
 from trainer.data.prompts import PromptSet
 
@@ -77,15 +83,34 @@ def _row_problems(
         for name in ("files", "tests", "verifier"):
             if getattr(workspace, name):
                 yield f"Harbor's tasks bring their own files and verifier. Remove {KEY}.{name}."
-    for example, (runtime, task, _) in zip(examples, choices, strict=True):
-        file = Path(example.location.partition(", row ")[0]).resolve()
-        for folder in (*chooser.readable(runtime), *(source for source, _ in task.copies)):
-            if file.is_file() and is_within(file, folder):
-                yield f"The agent could read the data in {file}, since it gets {folder}. Move it."
+    asked = [verifier_secrets(choice.task) for choice in choices]
+    for name in config.rollout.agent.pass_env:
+        if len({name in own for own in asked}) > 1:
+            yield (
+                f"Only some tasks' verifiers ask for {name}, so the agent would get it in the "
+                "others. Give those that ask for it an environment of their own, with its pass_env."
+            )
+    readable = {
+        folder
+        for runtime, task, _ in choices
+        for folder in (*chooser.readable(runtime), *(source for source, _ in task.copies))
+    }
+    for file in _data_paths(config):
+        for folder in readable.intersection([file, *file.parents]):
+            yield f"The agent could read the data in {file}, since it gets {folder}. Move it."
+    for example, (_, task, _) in zip(examples, choices, strict=True):
         has_reward = config.reward.is_custom or config.reward.judge.is_on
         has_score = example.style != "none" or has_reward or has_teacher
         if not (task.verifier.command or has_score):
             yield f"Nothing scores {example.location}. Set {KEY}.verifier."
+
+
+def _data_paths(config: Config) -> list[Path]:
+    """Return the local data of all the run's environments."""
+    patterns = {*config.data.train_files, *config.data.val_files}
+    patterns.update(pattern for _, listed in config.membership.files for pattern in listed)
+    found = (glob.glob(str(Path(one).expanduser()), recursive=True) for one in patterns)  # noqa: PTH207
+    return sorted(Path(name).resolve() for names in found for name in names)
 
 
 def _runtime_findings(choices: list[Choice]) -> Iterator[Finding]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -30,8 +30,10 @@ Splits = dict[str, list[_Task]]
 class LibraryRows:
     """The rows of a run's entries such as `verifiers:my-tasks`. Each library is asked once."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, others: Iterable[Config] = ()) -> None:
+        """`others` are the run's other environments, whose validation tasks are held out too."""
         self._config = config
+        self._others = list(map(LibraryRows, others))
         self._gym_splits: dict[str, Splits] = {}
 
     def rows(self, entry: str, key: str) -> Iterator[LocatedRow]:
@@ -62,8 +64,14 @@ class LibraryRows:
 
     def _without_held_out(self, tasks: list[_Task], entry: str) -> list[_Task]:
         """Drop the tasks that validation has too. Two seeds of a generator may share most."""
-        named = filter(LibraryTasks.of, self._config.data.val_files)
-        held_out = [task for other in named for task in self._tasks(other, "test")]
+        library = entry.partition(":")[0]
+        held_out = [
+            task
+            for owner in (self, *self._others)
+            for other in owner._config.data.val_files
+            if other.startswith(f"{library}:")
+            for task in owner._tasks(other, "test")
+        ]
         field = _identifying_field([*tasks, *held_out])
         taken = {getattr(task, field) for task in held_out}
         if kept := [task for task in tasks if getattr(task, field) not in taken]:

@@ -38,10 +38,12 @@ from trainer.data.tool_structs import ToolStructs
 from trainer.data.unread_fields import UnreadFields
 
 
-def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, PromptSet]:
+def load_splits(
+    config: Config, tokenizer: Tokenizer, run: Config | None = None
+) -> tuple[PromptSet, PromptSet]:
     """Return the training and the validation split.
 
-    The problems of all files are raised together.
+    The problems of all files are raised together. `run` is that of which `config` is a part.
     """
     data, membership = config.data, config.membership
     split_class = _split_class(config)
@@ -56,7 +58,8 @@ def load_splits(config: Config, tokenizer: Tokenizer) -> tuple[PromptSet, Prompt
     fit = TemplateFit(encoder, config.supervised)
     read_row = (_preference_reader if config.reads_pairs else _row_reader)(config, encoder, fit)
     check = None if config.supervised else PlainRowCheck(config, fit, bool(encoder.images))
-    library_rows = LibraryRows(config)
+    members = (run or config).by_environment.values()
+    library_rows = LibraryRows(config, [own for own in members if own is not config])
     stores, problems = [], []
     train_files = data.train_files if config.trains or data.val_fraction else []
     for key, patterns in (("data.train_files", train_files), ("data.val_files", data.val_files)):

@@ -20,9 +20,10 @@ CALLS, PROMPT_TOKENS, COMPLETION_TOKENS, UNREADABLE_REPLIES, SHORTENED, SPLIT_GR
 
 def judge_costs(batch: Batch, prefix: str = "") -> Metrics:
     """Return the totals of these episodes, or nothing if no judge has seen them."""
-    if COST not in batch.extras:
+    # A user's reward function may have a field of this name too.
+    if not (costs := [one for one in batch.extras.get(COST, ()) if isinstance(one, dict)]):
         return {}
     totals: Counter[str] = Counter()
-    for cost in filter(None, batch.extras[COST]):
+    for cost in costs:
         totals.update(cost)
     return {f"{prefix}judge/{name}": totals[name] for name in COUNTS}

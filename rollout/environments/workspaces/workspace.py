@@ -26,7 +26,15 @@ from rollout.environments.workspaces.harbor import task_folder
 from rollout.environments.workspaces.processes import Access, Ending, Program, run_program
 from rollout.environments.workspaces.reward_file import PRINT_REWARD, read_reward
 from rollout.environments.workspaces.runtimes import PATHS, Mount, Step
-from rollout.environments.workspaces.task import KEY, REWARDS, SOLUTION, TESTS, Phase, is_within
+from rollout.environments.workspaces.task import (
+    KEY,
+    REWARDS,
+    SOLUTION,
+    TESTS,
+    Phase,
+    Task,
+    is_within,
+)
 from tandem_internal.json_values import to_json_value
 
 Row = Mapping[str, Any]
@@ -200,16 +208,16 @@ class Workspace:
         for folder in self._shared.chooser.mounts:
             # They come last, so that `python` stays the task's own.
             lines += [f'PATH="$PATH":{quote(f"{folder}/bin")}'] * (folder / "bin").is_dir()
+        if phase is self.task.verifier and "PATH" not in self._shared.config.workspace.ignore:
+            lines += [_refusing_path_in(kept) for kept in map(self._path_of, self._kept)]
         workdir = self.task.workdir if PATHS in self._runtime.honours else self._kept[0].source
         command = f"printf '%s\\n' {quote(stdin)} | /bin/sh -c {quote(phase.command)} >&2"
         return "\n".join([*lines, f"cd {quote(workdir)} && {command}"])
 
     def _passed_names(self, phase: Phase) -> set[str]:
         """Return the names in pass_env, but keep those that the verifier asks for to it alone."""
-        templates = map(TEMPLATE.fullmatch, self.task.verifier.variables.values())
-        asked = {template["name"] for template in templates if template}
         passed = set(filter(str.isidentifier, self._shared.config.pass_env))
-        return passed if phase is self.task.verifier else passed - asked
+        return passed if phase is self.task.verifier else passed - verifier_secrets(self.task)
 
     async def _run(
         self,
@@ -246,6 +254,22 @@ class Workspace:
     async def _run_on_node(self, command: list[str]) -> Ending | None:
         program = Program(command, timeout_s=REMOVAL_TIMEOUT_S)
         return await run_program(self._shared.launcher, program) if command else None
+
+
+def verifier_secrets(task: Task) -> set[str]:
+    """Return the names of the job's variables that a task's verifier asks for."""
+    templates = map(TEMPLATE.fullmatch, task.verifier.variables.values())
+    return {template["name"] for template in templates if template}
+
+
+def _refusing_path_in(folder: str) -> str:
+    """Return a line that fails if the shell would look for programs in a folder of the agent's."""
+    cause = (
+        f"The verifier's PATH leads into {folder}, where the agent could replace its programs. "
+        f"Change it, or add PATH to {KEY}.ignore."
+    )
+    inside = f"*:{quote(folder)}[:/]*"
+    return f'case ":$PATH:" in {inside}) echo {quote(cause)} >&2; exit 1;; esac'
 
 
 def task_text(messages: list[dict[str, Any]]) -> str:

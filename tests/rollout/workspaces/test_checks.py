@@ -216,3 +216,33 @@ def test_a_checkpoint_records_the_verifiers_folder(model, tmp_path):
     (tests / "case.txt").write_text("new")
     [(changed, _)] = input_digests(config, *splits).items() - before.items()
     assert changed == f"the folder of {AGENT}.workspace.tests"
+
+
+@pytest.mark.slow
+def test_a_verifier_whose_programs_the_agent_could_replace_is_refused(model, tmp_path):
+    dockerfile = f'{DOCKERFILE}\nENV PATH="/app/.venv/bin:$PATH"\n'
+    task = write_task(tmp_path / "task", dockerfile=dockerfile)
+    assert "PATH leads into /app" in findings(model, task)
+    assert "fail" not in findings(model, task, "ignore:[PATH]")
+
+
+def test_no_agent_gets_another_tasks_secret_or_another_environments_data(
+    model, tmp_path, monkeypatch
+):
+    require_bubblewrap()
+    monkeypatch.setenv("JUDGE_KEY", "hunter2hunter2")
+    write_task(tmp_path / "tasks/plain")
+    write_task(tmp_path / "tasks/judged", toml='[verifier.env]\nKEY = "${JUDGE_KEY}"\n')
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools/answers.jsonl").touch()
+    config = config_of(
+        f"image:host,mounts:[{tmp_path}/tools]",
+        f"{AGENT}.pass_env=[JUDGE_KEY]",
+        f"actor_rollout_ref.model.path={model}",
+        f"environments.code.data.train_files={tmp_path}/tasks",
+        f"environments.other.data.train_files={tmp_path}/tools/*.jsonl",
+    ).by_environment["code"]
+    splits = load_splits(config, Tokenizer(model, config.model))
+    secret, data = run_check("workspace", workspace_findings(config, *splits))
+    assert "Only some tasks' verifiers ask for JUDGE_KEY" in secret.text
+    assert f"could read the data in {tmp_path}/tools/answers.jsonl" in data.text

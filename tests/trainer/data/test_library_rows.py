@@ -70,6 +70,12 @@ def test_seeds_of_reasoning_gym_that_overlap_stay_apart():
     named = [f"reasoning-gym:{task}" for task in seeds]
     train, val = splits(named[0], "data.generated_rows=50", val=named[1])
     assert (len(train), len(val)) == (40, 5) and not prompts(train) & prompts(val)
+    first, second = config_with(
+        "data.generated_rows=50",
+        f"environments.a.data.train_files='{named[0]}'",
+        f"environments.b.data.val_files='{named[1]}'",
+    ).by_environment.values()
+    assert len(list(LibraryRows(first, [second]).rows(named[0], "data.train_files"))) == 40
     prepared = gym_rows(seeds, 50)
     assert not prompts(prepared["train"]) & prompts(prepared["test"])
 
