@@ -4,7 +4,7 @@ examples: examples
 algorithm:
   adv_estimator: grpo
 data:
-  train_batch_size: 12
+  train_batch_size: 16
   max_prompt_length: 64
   max_response_length: 16
   val_max_samples: 100
@@ -21,11 +21,12 @@ actor_rollout_ref:
     n: 8
 trainer:
   n_gpus_per_node: 1
-  total_training_steps: 8
+  total_training_steps: 10
   default_local_dir: runs/mix
 
 environments:
   sums:
+    weight: 2
     data:
       train_files: data/arithmetic/train.parquet
       val_files: data/arithmetic/test.parquet

@@ -223,3 +223,17 @@ def test_the_pipeline_hands_each_stages_run_folder_to_the_next(tmp_path):
     }
     assert min(stages[name][-1]["val/accuracy"] for name in ("dpo", "rm")) > 0.8
     assert stages["ppo"][-1]["critic/score/mean"] > stages["ppo"][1]["critic/score/mean"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("mode", ["sync", "colocate_async"])
+def test_three_environments_teach_the_real_model_at_once(tmp_path, mode):
+    run_recipe(
+        "mix/run.sh", tmp_path, f"trainer={{default_local_dir:run,v1:{{trainer_mode:{mode}}}}}"
+    )
+    metrics = read_metrics(tmp_path)
+    for name in ("sums/acc", "products/acc", "words/reward"):
+        first, last = series(metrics, f"val-core/{name}/mean@1")
+        assert last > first, name
+    assert set(series(metrics, "source/sums/share")) == {0.5}
