@@ -30,6 +30,7 @@ def without_secrets(config: Config) -> dict[str, Any]:
 def all_settings(config: Config) -> dict[str, Any]:
     """Return the settings as nested dicts, for the driver's own use."""
     sections = dataclasses.asdict(config)
+    del sections["actor_rollout_ref"]["rollout"]["agent"]["verifiers"]["name"]  # It is no setting.
     left_out = ("has_images", "given", "accepted", "variables", "membership")
     return {name: tree for name, tree in sections.items() if tree and name not in left_out}
 

@@ -5,7 +5,8 @@ import pickle
 import pytest
 
 from config.errors import UserError
-from config.show import without_secrets
+from config.load import interpret
+from config.show import flattened, without_secrets
 from tests.support.launches import ROLLOUT, job_of
 from trainer.checks.settings import setting_notes
 
@@ -42,6 +43,8 @@ environments:
     assert [own.context_length for own in (same, code, aime, config)] == [612, 2100, 1412, 2100]
     assert (config.widest.context_length, config.widest.rollout.n) == (2100, 4)
     assert config.actor.loss_scale_factor == 2000
+    printed, problems = interpret(dict(flattened(without_secrets(config))))
+    assert (printed.by_environment["code"].rollout, problems) == (code.rollout, [])
     assert list(setting_notes(config)) == []
 
 

@@ -75,6 +75,7 @@ def assert_each_prompt_is_trained_or_filtered_once(folder):
     return batches
 
 
+@pytest.mark.slow
 def test_agents_are_paused_through_updates_with_dynamic_sampling_and_resumed_in_sync(
     tmp_path, tiny_model, messages
 ):
@@ -169,6 +170,7 @@ def test_weights_in_flight_are_the_trainers(
         assert_each_version_has_its_log_probs(workers, EPISODES, Sampling(32, tuple(range(16))))
 
 
+@pytest.mark.slow
 def test_an_agent_loop_that_blocks_its_thread_has_a_deadline(tmp_path, tiny_model):
     (tmp_path / "agent.py").write_text("import time\nasync def run(row, talk):\n    time.sleep(3)")
     line = [

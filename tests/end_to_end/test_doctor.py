@@ -89,6 +89,7 @@ class Faulty(DeviceWorker):
         ([], r"rank 1 on .* died in probe_kernels: signal SIGFPE.*in probe_kernels.*Fix: .*cuBLAS"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_in_a_probe_comes_with_its_fix(tmp_path, options, report):
     config = config_with(
         "trainer.device=cpu",

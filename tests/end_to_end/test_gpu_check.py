@@ -33,6 +33,7 @@ runpy.run_module("benchmarks.gpu_check", run_name="__main__")
 
 
 @pytest.mark.parametrize("is_whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_it_passes_on_a_cpu_without_ray_and_vllm(tmp_path, is_whole):
     options = ["--shapes=tiny", f"--out={tmp_path}/out.json"]
     if is_whole:

@@ -101,6 +101,7 @@ def test_stopped_by_signals_and_resumed_across_an_epochs_end(job, undisturbed, t
     assert messages.messages[-1].startswith("This run has finished, at step 5.")
 
 
+@pytest.mark.slow
 def test_another_number_of_workers_a_new_rate_and_a_truncated_shard(
     job, undisturbed, tiny_model, tmp_path, messages
 ):

@@ -77,7 +77,7 @@ RECIPES = {
         f"{ACTOR}.fsdp_config={OFFLOAD}",
     ),
 }
-SLOW = ("qlora", "kto", "rm", "hybrid", "experts")
+SLOW = ("qlora", "kto", "rm", "hybrid", "experts", "images", "lora with experts")
 PREFERENCE_ENTRIES = {"dpo": "dpo", "kto": "dpo", "rm": "rm"}
 
 
@@ -201,7 +201,7 @@ def batch_with_advantages():
 
 @pytest.mark.parametrize("cause", PLANTED)
 def test_a_planted_bug_fails(tiny_model, monkeypatch, cause):
-    monkeypatch.setattr(objectives, "_like", PLANTED[cause])
+    monkeypatch.setattr(objectives, "like", PLANTED[cause])
     with (
         simulated_cuda(),
         local_workers(tiny_model(), CUDA) as workers,

@@ -28,6 +28,7 @@ from tests.support.workers import open_workers
 from tests.workers.test_gradient import TOLERANCE, expected_actor_gradient, training_batch
 from trainer.algorithms.sft import Sft
 from trainer.data.examples import Example
+from trainer.data.mixed_rows import MixedRows
 from trainer.data.splits import load_splits
 from trainer.episodes.reward_model import RewardModelScorer
 
@@ -77,7 +78,7 @@ def test_sft_equals_stock_transformers_with_labels(load, tmp_path):
     loss = stock(pad(ids, batch_first=True), labels=padded_labels).loss
     assert metrics["train/loss"] == pytest.approx(loss.item(), rel=1e-5)
     in_threes = Sft(workers.config.with_values({"data.train_batch_size": 3}), workers.models)
-    assert in_threes.validate(SimpleNamespace(validation_rows=examples), 0) == {
+    assert in_threes.validate(SimpleNamespace(validation_rows=MixedRows({"": examples})), 0) == {
         "val/loss": pytest.approx(loss.item(), rel=1e-5)
     }
     assert naive.relative_error(gradient_of(workers), naive.gradients(stock, loss)) < TOLERANCE

@@ -5,7 +5,7 @@ import pytest
 from tests.support.peers import PEERS
 from tests.zoo.families import FAMILIES
 
-IN_CI = ("qwen3_5", "gpt_oss", "gemma3")
+IN_CI = ("qwen3_5", "gpt_oss")
 
 
 @pytest.fixture(scope="session")

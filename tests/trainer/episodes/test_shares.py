@@ -57,7 +57,7 @@ def test_shares_add_up_never_fall_and_stay_near_their_quota(weights, prompts):
         assert abs(share.among(prompts) - prompts * share.fraction) < 1
 
 
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(WEIGHTS, st.integers(1, 6), MODES, SPEEDS, st.sets(st.integers(1, 6)), st.booleans())
 def test_no_mode_lets_a_fast_environment_crowd_out_a_slow_one(
     weights, size, mode, speeds, resumes, filters

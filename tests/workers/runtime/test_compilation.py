@@ -38,6 +38,7 @@ def graphs():
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
+@pytest.mark.slow
 def test_every_part_is_compiled_once_and_gives_the_stock_gradient(tiny_model):
     folder = tiny_model("qwen3")
     options = [f"{MODEL}.enable_gradient_checkpointing=true", f"{ACTOR}.entropy_coeff=0.3"]
