@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 
+from config.commands import COMMANDS
 from config.errors import UserError
 from config.load import interpret
 from config.show import flattened, without_secrets
@@ -43,7 +44,8 @@ environments:
     assert [own.context_length for own in (same, code, aime, config)] == [612, 2100, 1412, 2100]
     assert (config.widest.context_length, config.widest.rollout.n) == (2100, 4)
     assert config.actor.loss_scale_factor == 2000
-    printed, problems = interpret(dict(flattened(without_secrets(config))))
+    shown = COMMANDS["ppo"].own_part(without_secrets(config))
+    printed, problems = interpret(dict(flattened(shown)))
     assert (printed.by_environment["code"].rollout, problems) == (code.rollout, [])
     assert list(setting_notes(config)) == []
 
