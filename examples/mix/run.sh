@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# SmolLM2-135M-Instruct learns three environments at once: a rule, an agent with a tool, and one of the verifiers library.
+# SmolLM2-135M-Instruct trains on three environments at once: a rule, an agent with a tool, and one of the verifiers library.
 # It needs `make verifiers`. A short SFT stage first shows the model a tool call for a third of the products, and an answer to half of the sums.
 # Hardware: a CPU, or one GPU if there is one.
 # Data: generated automatically.
