@@ -148,15 +148,20 @@ class Batch:
     routed_experts: Array = _per("row")
     """Each row's `RoutedExperts`, or None where they are not known."""
     sampler_log_probs: Array = _per("token")
+    sampler_top_ids: Array = _per("token")
+    """The engine's likeliest tokens at each position, as [tokens, k], padded with 0."""
+    sampler_top_log_probs: Array = _per("token")
+    """The engine's log-probs of those, padded with minus infinity."""
     weight_versions: Array = _per("token")
     """The version of the weights that sampled each token."""
     old_log_probs: Array = _per("token")
     entropy: Array = _per("token")
     ref_log_probs: Array = _per("token")
-    teacher_ids: Array = _per("token")
-    """The tokens on which student and teacher are compared at each position, as [tokens, k]."""
+    listed_ids: Array = _per("token")
+    """Further tokens to score at each position, such as a teacher's likeliest, as [tokens, k]."""
+    listed_log_probs: Array = _per("token")
     teacher_log_probs: Array = _per("token")
-    """The teacher's log-probs of those, with minus infinity for one that the two do not share."""
+    """A teacher's log-probs of `listed_ids`, with minus infinity for one that it does not know."""
     values: Array = _per("token")
     turn_rewards: Array = _per("token")
     """The rewards for an agent's turns, on their last tokens, or for single tokens. The row's score
@@ -206,17 +211,17 @@ class Batch:
     ) -> Self:
         """Return the same responses after other prompts, with new ids.
 
-        Equal prompts without images form a group.
+        Equal prompts without images form a group, or several if the ids of one run out.
         """
-        prompts: dict[bytes | int, Prompt] = {}
-        samples: Counter[int] = Counter()
+        prompts: dict[tuple[bytes | int, int], Prompt] = {}
+        seen: Counter[bytes | int] = Counter()
         ids: list[int] = []
         for tokens, images in itertools.zip_longest(per_row, image_inputs, fillvalue=()):
             prompt = Prompt(len(prompts), np.asarray(tokens, dtype=np.int32), image_inputs=images)
             key = len(ids) if images else prompt.token_ids.tobytes()
-            group_id = prompts.setdefault(key, prompt).group_id
-            ids.append(row_id(group_id, samples[group_id]))
-            samples[group_id] += 1
+            full_groups, sample = divmod(seen[key], 2**SAMPLE_BITS)
+            ids.append(row_id(prompts.setdefault((key, full_groups), prompt).group_id, sample))
+            seen[key] += 1
         return self.with_columns(
             prompts=dict(enumerate(prompts.values())), ids=np.array(ids, dtype=np.int64)
         )
@@ -436,6 +441,18 @@ class Batch:
             return np.full(len(self.mask), IF_ABSENT[name])
         return getattr(self, name)
 
+    def _with_top_width(self, width: int) -> Self:
+        """Pad the engine's likeliest tokens, of which a run may ask for more when it resumes."""
+        ids, log_probs = self.sampler_top_ids, self.sampler_top_log_probs
+        if ids is None:
+            ids = np.zeros((len(self.mask), 0), np.int32)
+            log_probs = ids.astype(np.float32)
+        padding = (0, 0), (0, width - ids.shape[1])
+        return self.with_columns(
+            sampler_top_ids=np.pad(ids, padding),
+            sampler_top_log_probs=np.pad(log_probs, padding, constant_values=-np.inf),
+        )
+
     @staticmethod
     def concat(batches: Iterable["Batch"]) -> "Batch":
         """Concatenate the rows of batches.
@@ -445,6 +462,9 @@ class Batch:
         parts = list(batches)
         # An empty batch may lack any column, so it does not count.
         parts = [part for part in parts if len(part)] or parts[:1]
+        if tops := [part.sampler_top_ids for part in parts if part.sampler_top_ids is not None]:
+            width = max(ids.shape[1] for ids in tops)
+            parts = [part._with_top_width(width) for part in parts]
         names = [name for name in COLUMNS if getattr(parts[0], name) is not None]
         names += [name for name in IF_ABSENT for part in parts if getattr(part, name) is not None]
         columns = {
@@ -466,6 +486,12 @@ def shared_length(rows: Sequence[Sequence[int] | Array]) -> int:
     starts = np.array([row[:shortest] for row in rows])
     # The appended difference ends the prefix where the shortest row ends.
     return int(np.append((starts != starts[0]).any(axis=0), True).argmax())
+
+
+def inputs_of(outputs: Iterable[str]) -> list[str]:
+    """Return the columns without which a model cannot give these outputs."""
+    inputs = {"listed_log_probs": "listed_ids", "log_probs_at_sampler_top": "sampler_top_ids"}
+    return [inputs[output] for output in outputs if output in inputs]
 
 
 def objects(values: Sequence[Any]) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, Protocol
 
 import numpy as np
@@ -27,6 +27,10 @@ class Transcript:
     prompt_experts: Array | None = None
     kept_sets: list[bytes] = field(default_factory=list)
     """The kept sets, up to the last token that has one."""
+    top_count: int = 0
+    """How many of the likeliest tokens it records at each position."""
+    top: dict[int, tuple[Array, Array]] = field(default_factory=dict)
+    """The ids and log-probs of each reply's likeliest tokens, by the index at which it starts."""
 
     def add_turn(self, given_ids: Sequence[int], completion: Completion) -> "Transcript":
         """Append tokens that were given to the model, such as a tool's, and then its reply."""
@@ -36,8 +40,10 @@ class Transcript:
         self.versions += completion.versions[:1] * len(given_ids) + completion.versions
         self.finish = completion.finish
         end = len(self.token_ids)
+        start = end - len(completion.token_ids)
+        if self.top_count and completion.top_log_probs:
+            self.top[start] = _top_arrays(completion.top_log_probs, self.top_count)
         if completion.kept_sets:
-            start = end - len(completion.token_ids)
             self.kept_sets = _filled(self.kept_sets, start) + completion.kept_sets
         count = len(given_ids) + len(completion.token_ids)
         if count and (choices := completion.routed_experts) is not None:
@@ -56,6 +62,19 @@ class Transcript:
         for end, choices in self.routed_experts.items():
             response[end - len(choices) : end] = choices
         return RoutedExperts(response, self.prompt_experts)
+
+
+def _no_top(tokens: int, width: int) -> tuple[Array, Array]:
+    return np.zeros((tokens, width), np.int32), np.full((tokens, width), -np.inf, np.float32)
+
+
+def _top_arrays(per_token: list[dict[int, float]], width: int) -> tuple[Array, Array]:
+    """Return the first `width` ids and log-probs at each position, with padding."""
+    ids, log_probs = _no_top(len(per_token), width)
+    is_given = np.arange(width) < np.array([len(top) for top in per_token])[:, None]
+    ids[is_given] = [token for top in per_token for token in islice(top, width)]
+    log_probs[is_given] = [value for top in per_token for value in islice(top.values(), width)]
+    return ids, log_probs
 
 
 def _filled(sets: list[bytes], length: int) -> list[bytes]:
@@ -129,18 +148,27 @@ class SingleTurnRequests:
         self._changes = RequestChanges([], [])
         self._completions: dict[int, Completion] = {}
         self._ended: list[int] = []
+        self._top_counts: dict[int, int] = {}
 
     def start(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes:
             prompt, seed = episode.prompt, request_seed(self._stream, episode.id)
             token_ids, stream = tuple(prompt.token_ids.tolist()), f"{self._stream}/{episode.id}"
             request = Request(
-                episode.id, token_ids, self._sampling, seed, prompt.image_inputs, seed_stream=stream
+                episode.id,
+                token_ids,
+                self._sampling,
+                seed,
+                prompt.image_inputs,
+                seed_stream=stream,
+                top_log_probs=self._sampling.top_log_probs,
             )
+            self._top_counts[episode.id] = request.top_log_probs
             self._changes.added.append((request, episode.earlier))
 
     def cancel(self, episode_ids: Collection[int]) -> None:
         self._changes.cancelled.extend(episode_ids)
+        self._forget(episode_ids)
 
     def take_changes(self, wait_s: float) -> RequestChanges:
         changes, self._changes = self._changes, RequestChanges([], [])
@@ -156,18 +184,25 @@ class SingleTurnRequests:
         return ended
 
     def take_rows(self, episode_ids: Sequence[int]) -> Batch:
-        return self.paused_rows({key: self._completions.pop(key) for key in episode_ids})
+        rows = self.paused_rows({key: self._completions.pop(key) for key in episode_ids})
+        self._forget(episode_ids)
+        return rows
 
     def paused_rows(self, so_far: Mapping[int, Completion]) -> Batch:
-        return batch_of({key: _single_turn(completion) for key, completion in so_far.items()})
+        counts = self._top_counts
+        return batch_of({key: _single_turn(own, counts.get(key, 0)) for key, own in so_far.items()})
+
+    def _forget(self, episode_ids: Collection[int]) -> None:
+        for key in episode_ids:
+            self._top_counts.pop(key, None)
 
 
-def _single_turn(completion: Completion) -> Transcript:
+def _single_turn(completion: Completion, top_count: int) -> Transcript:
     """Return a response's transcript.
 
     Only the first of a group has the choices of experts for the prompt.
     """
-    transcript = Transcript().add_turn((), completion)
+    transcript = Transcript(top_count=top_count).add_turn((), completion)
     choices, count = completion.routed_experts, len(completion.token_ids)
     if choices is not None and len(choices) > count and not completion.id % 2**SAMPLE_BITS:
         transcript.prompt_experts = choices[:-count].copy()
@@ -195,7 +230,23 @@ def batch_of(transcripts: Mapping[int, Transcript]) -> Batch:
         weight_versions=per_token("versions", np.int32),
         routed_experts=per_row([row.stored_experts() for row in rows]),
         kept_sets=per_row([row.stored_sets() for row in rows]),
+        **_top_columns(rows),
     )
+
+
+def _top_columns(rows: Collection[Transcript]) -> dict[str, Any]:
+    """Return the columns of the likeliest tokens, if any row records them."""
+    if not (width := max((row.top_count for row in rows), default=0)):
+        return {}
+    ids, log_probs = _no_top(sum(len(row.token_ids) for row in rows), width)
+    row_start = 0
+    for row in rows:
+        for start, (own_ids, own_log_probs) in row.top.items():
+            first = row_start + start
+            place = np.s_[first : first + len(own_ids), : row.top_count]
+            ids[place], log_probs[place] = own_ids, own_log_probs
+        row_start += len(row.token_ids)
+    return {"sampler_top_ids": ids, "sampler_top_log_probs": log_probs}
 
 
 def completions_of(paused: Batch) -> dict[int, Completion]:
@@ -203,7 +254,7 @@ def completions_of(paused: Batch) -> dict[int, Completion]:
     columns = map(
         paused.split, (paused.token_ids, paused.sampler_log_probs, paused.weight_versions)
     )
-    completions = {}
+    completions, offsets = {}, paused.offsets.tolist()
     for index, (token_ids, log_probs, versions) in enumerate(zip(*columns, strict=True)):
         key = int(paused.ids[index])
         choices = None if paused.routed_experts is None else paused.routed_experts[index]
@@ -215,9 +266,20 @@ def completions_of(paused: Batch) -> dict[int, Completion]:
             Finish.PAUSED,
             versions.tolist(),
             _all_choices(choices),
+            top_log_probs=_top_dicts(paused, slice(offsets[index], offsets[index + 1])),
             kept_sets=sets.encoded() if sets else [],
         )
     return completions
+
+
+def _top_dicts(batch: Batch, tokens: slice) -> list[dict[int, float]]:
+    if batch.sampler_top_ids is None:
+        return []
+    ids, log_probs = batch.sampler_top_ids[tokens], batch.sampler_top_log_probs[tokens]
+    return [
+        {token: value for token, value in zip(*position, strict=True) if value > -np.inf}
+        for position in zip(ids.tolist(), log_probs.tolist(), strict=True)
+    ]
 
 
 def _all_choices(row: RoutedExperts | None) -> Array | None:

@@ -32,7 +32,7 @@ from rollout.chat.tool_calls import Parser, selected_tools
 from rollout.chat.trace import Trace
 from rollout.chat.tree import TokenTree
 from rollout.engines.base import Completion, Request, Sampling
-from rollout.episodes import Episode, request_seed
+from rollout.episodes import Episode, Transcript, request_seed
 from rollout.replies import OPEN
 
 MAX_REQUESTS_AT_ONCE, MAX_REQUESTS_PER_SECOND = 32, 200
@@ -77,7 +77,8 @@ class Conversation:
         submit: Submit,
     ) -> None:
         self.row: dict[str, Any] = episode.row or {}
-        self.context, self.tree, self.trace = context, TokenTree(episode.prompt), Trace()
+        self.context, self.trace = context, Trace()
+        self.tree = TokenTree(episode.prompt, Transcript(top_count=sampling.top_log_probs))
         self.schemas = selected_tools(context.schemas, self.row["extra_info"])
         self.last_refusal: RefusedError | None = None
         """The refusal of the latest request, if it was refused."""
@@ -328,7 +329,7 @@ class Conversation:
             "stop": tuple(chat.stop),
             "streams": streams,
             "constraint": context.forms.constraint(chat, asked.opening),
-            "top_log_probs": chat.top_log_probs or 0,
+            "top_log_probs": max(chat.top_log_probs or 0, sampling.top_log_probs),
         }
         self._note_options(chat)
         self._budget.left, self._used_turns = left, self._used_turns + 1

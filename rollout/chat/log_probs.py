@@ -2,6 +2,7 @@
 
 import functools
 import re
+from itertools import islice
 from typing import Any
 
 from rollout.engines.base import Completion
@@ -11,8 +12,10 @@ from rollout.tokenizer import Tokenizer
 SINGLE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-def log_prob_entries(tokenizer: Tokenizer, completion: Completion) -> list[dict[str, Any]]:
-    """Return an entry for each token."""
+def log_prob_entries(
+    tokenizer: Tokenizer, completion: Completion, top_count: int
+) -> list[dict[str, Any]]:
+    """Return an entry for each token, with that many of the likeliest ones."""
 
     def entry(token: int, log_prob: float) -> dict[str, Any]:
         raw = _bytes_of(tokenizer, token)
@@ -21,7 +24,8 @@ def log_prob_entries(tokenizer: Tokenizer, completion: Completion) -> list[dict[
     likeliest = completion.top_log_probs or [{}] * len(completion.token_ids)
     rows = zip(completion.token_ids, completion.log_probs, likeliest, strict=True)
     return [
-        entry(token, log_prob) | {"top_logprobs": [entry(*other) for other in others.items()]}
+        entry(token, log_prob)
+        | {"top_logprobs": [entry(*other) for other in islice(others.items(), top_count)]}
         for token, log_prob, others in rows
     ]
 

@@ -46,8 +46,8 @@ class ReplyReader:
         raw_text = self.tokenizer.backend.decode(visible[:-1] if has_ended else visible) + stop
         calls = self.calls(raw_text)
         message = self.message(text, self.call_messages(calls), self.is_open)
-        has_log_probs = self.chat.top_log_probs is not None
-        log_probs = log_prob_entries(self.tokenizer, spoken) if has_log_probs else []
+        top_count = self.chat.top_log_probs
+        log_probs = [] if top_count is None else log_prob_entries(self.tokenizer, spoken, top_count)
         lengths = len(self.request.prompt_ids), len(completion.token_ids)
         reply = Reply(text, calls, was_cut, message, stop or None, *lengths, log_probs)
         finish = Finish.LENGTH if was_cut else Finish.STOP

@@ -74,7 +74,8 @@ class ReplyStream:
         text = answer[: mark.start()] if mark else answer
         deltas = list(self._new(thinking or "", text.rstrip(), calls))
         if self._chat.top_log_probs is not None:
-            deltas.insert(0, Delta("log_probs", log_prob_entries(self._reader.tokenizer, part)))
+            entries = log_prob_entries(self._reader.tokenizer, part, self._chat.top_log_probs)
+            deltas.insert(0, Delta("log_probs", entries))
         if deltas:
             # If the client leaves now, these are the tokens that are recorded.
             self._draft.shown = self._settled

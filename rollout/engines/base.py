@@ -35,6 +35,8 @@ class Sampling:
     """The limit on the tokens of prompt and response together."""
     is_trained: bool = True
     """Whether an update may read the responses. Otherwise no kept sets are recorded."""
+    top_log_probs: int = 0
+    """How many of the likeliest tokens at each position an episode's row records."""
 
 
 @dataclass(frozen=True)
@@ -128,12 +130,16 @@ class Completion:
         last = parts[-1]
         whole = Completion(last.id, [], [], last.finish, error=last.error)
         # A run may have been resumed with another top-p, so that only some parts have kept sets.
+        # The same goes for the likeliest tokens.
         has_sets = any(part.kept_sets for part in parts)
+        has_top = any(part.top_log_probs for part in parts)
         for part in parts:
             for name in PER_TOKEN:
                 getattr(whole, name).extend(getattr(part, name))
             if has_sets and not part.kept_sets:
                 whole.kept_sets.extend([UNRESTRICTED] * len(part.token_ids))
+            if has_top and not part.top_log_probs:
+                whole.top_log_probs.extend({} for _ in part.token_ids)
         return whole
 
 

@@ -42,11 +42,11 @@ def with_teachers(tiny_model):
 def taught(workers, batch, settings):
     teacher, rows = workers.models["teacher.own"], batch.with_columns(kept_sets=None)
     if settings.top_k:
-        rows = teacher.forward(rows, teacher_log_probs="top_log_probs", teacher_ids="top_ids")
-        return batch.join(rows, "teacher_log_probs", "teacher_ids")
+        rows = teacher.forward(rows, teacher_log_probs="top_log_probs", listed_ids="top_ids")
+        return batch.join(rows, "teacher_log_probs", "listed_ids")
     log_probs = teacher.forward(rows, teacher_log_probs="log_probs").teacher_log_probs
     return batch.with_columns(
-        teacher_ids=batch.token_ids[:, None], teacher_log_probs=log_probs[:, None]
+        listed_ids=batch.token_ids[:, None], teacher_log_probs=log_probs[:, None]
     )
 
 

@@ -197,7 +197,7 @@ class TeacherDistillation(PolicyGradient):
         return batch.trainable, batch.trainable
 
     def loss_inputs(self, batch: Batch) -> Batch:
-        taught = {"teacher_ids": batch.teacher_ids, "teacher_log_probs": batch.teacher_log_probs}
+        taught = {"listed_ids": batch.listed_ids, "teacher_log_probs": batch.teacher_log_probs}
         return super().loss_inputs(batch).with_columns(**taught)
 
     def _with_teachers(self, batch: Batch) -> Batch:
@@ -205,20 +205,20 @@ class TeacherDistillation(PolicyGradient):
         # The servers go on while the workers compute, so they are waited for last.
         names = sorted(set(teachers), key=lambda name: (name in self._served, name))
         parts = [self._scored_by(name, batch.where(teachers == name)) for name in names]
-        return batch.join(Batch.concat(parts), "teacher_ids", "teacher_log_probs")
+        return batch.join(Batch.concat(parts), "listed_ids", "teacher_log_probs")
 
     def _scored_by(self, name: str, rows: Batch) -> Batch:
         teacher = self._served.get(name) or self.models[_role_name(name)]
         sent = self._for_teachers(rows)
         if self._loss.top_k:
-            scored = teacher.forward(sent, teacher_log_probs="top_log_probs", teacher_ids="top_ids")
-            ids, log_probs = scored.teacher_ids, scored.teacher_log_probs
+            scored = teacher.forward(sent, teacher_log_probs="top_log_probs", listed_ids="top_ids")
+            ids, log_probs = scored.listed_ids, scored.teacher_log_probs
         else:
             scored = teacher.forward(sent, teacher_log_probs="log_probs")
             ids, log_probs = rows.token_ids[:, None], scored.teacher_log_probs[:, None]
         is_shared = ids < self._vocabulary
         return scored.with_columns(
-            teacher_ids=np.where(is_shared, ids, 0).astype(np.int32),
+            listed_ids=np.where(is_shared, ids, 0).astype(np.int32),
             teacher_log_probs=np.where(is_shared, log_probs, -np.inf),
         )
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from config.errors import UserError
-from rollout.batch import Array, Batch
+from rollout.batch import Array, Batch, inputs_of
 from rollout.episodes import request_seed
 from single_controller.base.group import WorkerGroup
 from trainer.cluster.micro_batches import MicroBatchPlanner
@@ -57,8 +57,8 @@ class Model:
 
     def forward(self, batch: Batch, **columns: str) -> Batch:
         """Return the batch with new columns, which have a value for each response token."""
-        rows = batch.only("routed_experts") if self.role.router_replay == "R3" else batch.only()
-        work = self._plan(rows)
+        replayed = ["routed_experts"] if self.role.router_replay == "R3" else []
+        work = self._plan(batch.only(*replayed, *inputs_of(columns.values())))
         with showing_progress(self._group, f"{self.name} forward", sum(map(len, work))):
             answers = self._group.forward(work, *self._for_all_ranks(self.name, columns))
         return self._joined(batch, answers, columns)

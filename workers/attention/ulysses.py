@@ -34,6 +34,10 @@ def local_slice(packed: PackedSequence, group: Any) -> PackedSequence:
 
     is_local = (start <= packed.predictors) & (packed.predictors < start + size)
     local_targets = to_device(is_local.nonzero()[0], packed.targets.device)
+
+    def at_local_targets(per_target: Tensor | None) -> Tensor | None:
+        return None if per_target is None else per_target[local_targets]
+
     segments = copy.copy(packed.segments)
     segments.group = group
     if (choices := packed.routed_experts) is not None:
@@ -52,8 +56,9 @@ def local_slice(packed: PackedSequence, group: Any) -> PackedSequence:
         ],
         routed_experts=choices,
         kept_sets=packed.kept_sets and packed.kept_sets.take(is_local),
-        listed_ids=None if packed.listed_ids is None else packed.listed_ids[local_targets],
-        temperatures=None if packed.temperatures is None else packed.temperatures[local_targets],
+        listed_ids=at_local_targets(packed.listed_ids),
+        sampler_top_ids=at_local_targets(packed.sampler_top_ids),
+        temperatures=at_local_targets(packed.temperatures),
         local_targets=local_targets,
         total_targets=len(is_local),
     )

@@ -83,6 +83,8 @@ class PackedSequence:
     """The tokens that each of the `targets` was sampled from, if any was restricted."""
     listed_ids: Tensor | None = None
     """Further tokens whose log-probs are wanted at each of the `targets`, as [targets, k]."""
+    sampler_top_ids: Tensor | None = None
+    """The engine's likeliest tokens at each of the `targets`, as [targets, k]."""
     temperatures: Tensor | None = None
     """The temperature at which each of the `targets` was sampled, if they may differ."""
     local_targets: Tensor | None = None
@@ -113,6 +115,9 @@ def pack(batch: Batch, device: torch.device) -> PackedSequence:
     def tensor(values: Array) -> Tensor:
         return to_device(values, device, torch.int64)
 
+    def at_targets(ids: Array | None) -> Tensor | None:
+        return None if ids is None else tensor(ids[batch.mask])
+
     axes = np.concatenate(
         [positions(len(one.keys), one.images)[:, -len(one.token_ids) :] for one in segments], axis=1
     )
@@ -138,5 +143,6 @@ def pack(batch: Batch, device: torch.device) -> PackedSequence:
         routed_experts=None if choices is None else to_device(choices, device),
         kept_sets=trained_sets(batch),
         temperatures=temperatures,
-        listed_ids=None if batch.teacher_ids is None else tensor(batch.teacher_ids[batch.mask]),
+        listed_ids=at_targets(batch.listed_ids),
+        sampler_top_ids=at_targets(batch.sampler_top_ids),
     )

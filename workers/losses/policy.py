@@ -97,6 +97,12 @@ def _ppo_clip_loss(ratio: Tensor, advantages: Tensor, config: ActorConfig) -> tu
     return unclipped.maximum(clipped), clipped > unclipped
 
 
+def ppo_clip(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
+    """PPO's clipped loss, as its paper has it."""
+    loss, is_clipped = _ppo_clip_loss(inputs.log_ratio.exp(), inputs.advantages, config)
+    return loss, {"pg_clipfrac": is_clipped}
+
+
 @register_policy_loss("vanilla", zero_without_advantage=True, reads=(*CLIP_KEYS, "clip_ratio_c"))
 def vanilla(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
     """Dual-clip PPO: the clipped loss, capped by `clip_ratio_c` at negative advantages."""
@@ -220,7 +226,7 @@ def dppo_kl(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
 def clip_cov(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
     """PPO's clipped loss without a few of the tokens that lower the entropy most."""
     assert inputs.selected is not None
-    loss, _ = _ppo_clip_loss(inputs.log_ratio.exp(), inputs.advantages, config)
+    loss, _ = ppo_clip(inputs, config)
     return loss.masked_fill(inputs.selected, 0), {"pg_clipfrac": inputs.selected}
 
 

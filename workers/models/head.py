@@ -52,13 +52,19 @@ class LogitTransform:
         scale /= getattr(text, "logits_scaling", None) or 1.0
         return LogitTransform(scale, getattr(text, "final_logit_softcapping", None), temperature)
 
-    def apply(self, raw: Tensor) -> tuple[Tensor, Tensor | float]:
-        """Return the transformed logits as a new fp32 tensor, and their derivative by `raw`."""
-        logits, slope = raw.to(torch.float32, copy=True), self.scale / self.temperature
+    def apply(
+        self, raw: Tensor, temperatures: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | float]:
+        """Return the transformed logits as a new fp32 tensor, and their derivative by `raw`.
+
+        `temperatures` has one for each row, in place of its own.
+        """
+        temperature = self.temperature if temperatures is None else temperatures[:, None]
+        logits, slope = raw.to(torch.float32, copy=True), self.scale / temperature
         if not self.softcap:
-            return (logits if slope == 1 else logits.mul_(slope)), slope
+            return _scaled(logits, slope), slope
         capped = logits.mul_(self.scale / self.softcap).tanh_()
-        return capped * (self.softcap / self.temperature), (1 - capped.square()).mul_(slope)
+        return capped * (self.softcap / temperature), (1 - capped.square()).mul_(slope)
 
     def apply_with_gradient(self, raw: Tensor) -> Tensor:
         """Return the logits of `apply` without in-place operations, for autograd."""
@@ -77,17 +83,22 @@ def token_log_probs(
     compiler: Compiler | None = None,
     sets: KeptSets | None = None,
     listed: Tensor | None = None,
+    temperatures: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Return each target's log-prob and the entropy at its position.
 
-    `hidden` has a row for each target. With `sets`, both are those of the distribution over each
-    target's kept set. With `top_k`, also return the log-probs and the ids of that many of the
-    likeliest tokens, over the whole vocabulary. `listed` has ids that take the place of those.
+    `targets` has one id, or several, for each row of `hidden`. With `sets`, both results are those
+    of the distribution over each row's kept set. With `top_k`, also return the log-probs and the
+    ids of that many of the likeliest tokens, over the whole vocabulary. `listed` has ids that take
+    the place of those.
     """
     kept = SIZES[hidden.device.type].kept if torch.is_grad_enabled() else 0
-    return _ChunkedHead.apply(
-        hidden, head.weight, head.bias, targets, transform, top_k, kept, compiler, sets, listed
+    by_row = targets if targets.dim() == 2 else targets[:, None]
+    settings = transform, top_k, kept, compiler
+    log_probs, *others = _ChunkedHead.apply(
+        hidden, head.weight, head.bias, by_row, *settings, sets, listed, temperatures
     )
+    return log_probs.view_as(targets), *others
 
 
 def allowed_in(
@@ -120,6 +131,7 @@ class _ChunkedHead(torch.autograd.Function):
         compiler: Compiler | None,
         sets: KeptSets | None,
         listed: Tensor | None,
+        temperatures: Tensor | None,
     ) -> tuple[Tensor, ...]:
         ctx.chunks = _slices(len(hidden), SIZES[hidden.device.type].chunk // len(weight))
         ctx.kept, ctx.transform, ctx.compiler, ctx.sets = {}, transform, compiler, sets
@@ -127,12 +139,12 @@ class _ChunkedHead(torch.autograd.Function):
         for chunk in ctx.chunks:
             allowed = allowed_in(sets, chunk, len(weight), hidden.device)
             raw = nn.functional.linear(hidden[chunk], weight, bias)
-            inputs = transform, top_k, allowed, *_rows_of([targets, listed], chunk)
+            inputs = transform, top_k, allowed, *_rows_of([temperatures, targets, listed], chunk)
             parts.append(_run(compiler, _statistics, _statistics_in_pieces, raw, *inputs))
             if chunk.stop * len(weight) <= kept_logits:
                 ctx.kept[chunk.start] = raw
         target_log_probs, entropy, *top = map(torch.cat, zip(*parts, strict=True))
-        ctx.save_for_backward(hidden, weight, bias, targets, entropy, *top[1:])
+        ctx.save_for_backward(hidden, weight, bias, temperatures, targets, entropy, *top[1:])
         ctx.set_materialize_grads(False)
         # `top` is empty, or holds the top log-probs and then their ids.
         ctx.mark_non_differentiable(*top[1:])
@@ -140,11 +152,11 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, entropy, *top_ids = ctx.saved_tensors
-        grad_log_probs = torch.zeros_like(entropy) if grads[0] is None else grads[0]
+        hidden, weight, bias, temperatures, targets, entropy, *top_ids = ctx.saved_tensors
+        grad_log_probs = entropy.new_zeros(targets.shape) if grads[0] is None else grads[0]
         top = (top_ids[0], grads[2]) if top_ids else (None, None)
         # As `_gradient` takes them.
-        per_token = [targets, grad_log_probs, entropy.detach(), grads[1], *top]
+        per_token = [temperatures, targets, grad_log_probs, entropy.detach(), grads[1], *top]
         grad_hidden = torch.empty_like(hidden)
         grad_weight = grad_bias = None
         for chunk in ctx.chunks:
@@ -161,7 +173,7 @@ class _ChunkedHead(torch.autograd.Function):
                 grad_weight = _accumulate(grad_weight, raw.T @ hidden[chunk])
             if ctx.needs_input_grad[2]:
                 grad_bias = _accumulate(grad_bias, raw.sum(0, dtype=torch.float32))
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None, None, None
+        return grad_hidden, grad_weight, grad_bias, *[None] * 8
 
 
 def _statistics(
@@ -169,6 +181,7 @@ def _statistics(
     transform: LogitTransform,
     top_k: int,
     allowed: Tensor | None,
+    temperatures: Tensor | None,
     targets: Tensor,
     listed: Tensor | None,
 ) -> tuple[Tensor, ...]:
@@ -178,12 +191,12 @@ def _statistics(
         return tuple(whole.topk(top_k)) if listed is None else (whole.gather(-1, listed), listed)
 
     wants_top = top_k or listed is not None
-    log_probs = transform.apply(raw)[0]
+    log_probs = transform.apply(raw, temperatures)[0]
     top = top_of(log_probs.log_softmax(-1)) if wants_top and allowed is not None else None
     # One name serves for each stage, so that the stage before it is freed.
     log_probs = restricted(log_probs, allowed)
     log_probs = log_probs.log_softmax(-1)
-    target_log_probs = log_probs.gather(-1, targets[:, None])[:, 0]
+    target_log_probs = log_probs.gather(-1, targets)
     entropy = -log_probs.exp().mul_(log_probs).sum(-1)
     if not wants_top:
         return target_log_probs, entropy
@@ -194,6 +207,7 @@ def _gradient(
     raw: Tensor,
     transform: LogitTransform,
     allowed: Tensor | None,
+    temperatures: Tensor | None,
     targets: Tensor,
     grad_log_probs: Tensor,
     entropy: Tensor,
@@ -206,8 +220,8 @@ def _gradient(
     With respect to the logits, a log-prob has the derivative one_hot - p, and the entropy -p * (log
     p + entropy).
     """
-    logits, slope = transform.apply(raw)
-    factor = -grad_log_probs[:, None]
+    logits, slope = transform.apply(raw, temperatures)
+    factor = -grad_log_probs.sum(-1, keepdim=True)
     from_top = None
     if grad_top is not None and allowed is None:
         factor = factor - grad_top.sum(-1, keepdim=True)
@@ -220,16 +234,19 @@ def _gradient(
     if from_top is not None:
         grad_logits += from_top
     # A comparison fuses with the softmax, where a scatter would store it in fp32.
-    if torch.compiler.is_compiling():
-        is_target = torch.arange(raw.shape[1], device=raw.device) == targets[:, None]
-        grad_logits += grad_log_probs[:, None].where(is_target, 0)
+    if torch.compiler.is_compiling() and targets.shape[1] == 1:
+        is_target = torch.arange(raw.shape[1], device=raw.device) == targets
+        grad_logits += grad_log_probs.where(is_target, 0)
     else:
-        grad_logits.scatter_add_(1, targets[:, None], grad_log_probs[:, None])
+        grad_logits.scatter_add_(1, targets, grad_log_probs)
     if top_ids is not None and grad_top is not None:
         grad_logits.scatter_add_(1, top_ids, grad_top)
-    if isinstance(slope, Tensor) or slope != 1:
-        grad_logits.mul_(slope)
-    return grad_logits.to(raw.dtype)
+    return _scaled(grad_logits, slope).to(raw.dtype)
+
+
+def _scaled(values: Tensor, factor: Tensor | float) -> Tensor:
+    """Multiply in place, unless the factor is just 1."""
+    return values.mul_(factor) if isinstance(factor, Tensor) or factor != 1 else values
 
 
 def _statistics_in_pieces(

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GenericForSequenceClassification
 
@@ -74,7 +75,9 @@ class PolicyModel(TokenModel):
     """A language model that gives `log_probs`, `entropy` and, with a teacher's, `divergence`.
 
     With `top_k` it also gives `top_log_probs` and `top_ids`. For a micro-batch that lists further
-    tokens it gives `listed_log_probs`, which are over the whole vocabulary at a temperature of 1.
+    tokens it gives `listed_log_probs`, which are over the whole vocabulary, at a temperature of 1
+    unless the row has its own. For one with the engine's likeliest tokens it gives
+    `log_probs_at_sampler_top`, which follow the distribution as sampled, like `log_probs`.
     """
 
     FORWARD_METHODS = ("hidden_states", "stock_log_probs")
@@ -88,24 +91,35 @@ class PolicyModel(TokenModel):
         hidden, head = self._run_backbone(packed), self.network.get_output_embeddings()
         if teacher:
             log_probs, entropy, divergence = teacher.compare(
-                hidden, head, packed, self.transform, self.compiler
+                self._tempered(hidden, packed), head, packed, self.transform, self.compiler
             )
             return _by_row(packed, log_probs=log_probs, entropy=entropy, divergence=divergence)
-        run_head = partial(token_log_probs, hidden, head, packed.targets, compiler=self.compiler)
-        as_sampled = partial(run_head, self.transform, sets=packed.kept_sets)
-        if (listed := packed.listed_ids) is None:
+        run_head = partial(
+            token_log_probs, hidden, head, compiler=self.compiler, temperatures=packed.temperatures
+        )
+        targets, listed, sampler_top = packed.targets, packed.listed_ids, packed.sampler_top_ids
+        if sampler_top is not None:
+            targets = torch.cat([targets[:, None], sampler_top], dim=1)
+        as_sampled = partial(run_head, targets, self.transform, sets=packed.kept_sets)
+        if listed is None:
             log_probs, entropy, *top = as_sampled(top_k=self.top_k)
             further = dict(zip(("top_log_probs", "top_ids"), top, strict=False))
-            return _by_row(packed, log_probs=log_probs, entropy=entropy, **further)
-        if self.transform.temperature == 1:
+        elif self.transform.temperature == 1:
             log_probs, entropy, at_listed, _ = as_sampled(listed=listed)
+            further = {"listed_log_probs": at_listed}
         else:
             log_probs, entropy = as_sampled()
-            _, _, at_listed, _ = run_head(replace(self.transform, temperature=1.0), listed=listed)
-        return _by_row(packed, log_probs=log_probs, entropy=entropy, listed_log_probs=at_listed)
+            plain = replace(self.transform, temperature=1.0)
+            further = {"listed_log_probs": run_head(listed, plain)[0]}
+        if sampler_top is not None:
+            log_probs, further["log_probs_at_sampler_top"] = log_probs[:, 0], log_probs[:, 1:]
+        return _by_row(packed, log_probs=log_probs, entropy=entropy, **further)
 
-    def _run_backbone(self, packed: PackedSequence) -> Tensor:
-        hidden = super()._run_backbone(packed)
+    def hidden_states(self, packed: PackedSequence) -> Tensor:
+        return gather_targets(self._tempered(self._run_backbone(packed), packed), packed)
+
+    def _tempered(self, hidden: Tensor, packed: PackedSequence) -> Tensor:
+        """Apply each row's own temperature for the distillation head, which knows only one."""
         if packed.temperatures is None:
             return hidden
         # A head without a bias or a soft cap is linear, so this scales each target's logits.

@@ -66,7 +66,7 @@ def test_each_branch_is_scored_after_the_context_in_which_it_was_sampled(server)
     found = model_of(server).forward(row, teacher_log_probs="log_probs").teacher_log_probs
     assert sorted(body["prompt"] for body in server.sent_to(COMPLETIONS)) == contexts
     assert found[row.mask] == pytest.approx([expected[one][one] for one in trained], abs=1e-5)
-    ids = model_of(server, 20).forward(row, teacher_ids="top_ids").teacher_ids[row.mask]
+    ids = model_of(server, 20).forward(row, listed_ids="top_ids").listed_ids[row.mask]
     assert list(map(set, ids)) == [set(expected[one].argsort()[-20:]) for one in trained]
 
 
