@@ -5,20 +5,20 @@ import gc
 
 import transformers
 
-from config.schema import ACTOR_ROLE
 from rollout.engines.settings import EngineSettings
 from single_controller.base import Dispatch, register
 from single_controller.base.decorator import delegates_to
 from workers.device_worker import DeviceWorker
 from workers.generation import GenerationWorker
 from workers.models.info import ModelInfo
+from workers.policies import PolicyWorker
 from workers.roles import Roles
 from workers.runtime.offload import OffloadManager
 from workers.training import TrainingWorker
 from workers.weight_sync import ActorWeightSync
 
 
-@delegates_to(training=TrainingWorker, generation=GenerationWorker)
+@delegates_to(training=TrainingWorker, policies=PolicyWorker, generation=GenerationWorker)
 class ColocatedWorker(DeviceWorker):
     """A worker whose models and engine take turns on one device.
 
@@ -27,6 +27,7 @@ class ColocatedWorker(DeviceWorker):
     """
 
     training: TrainingWorker | None = None
+    policies: PolicyWorker | None = None
     generation: GenerationWorker | None = None
 
     def __init__(self, has_own_process: bool = True) -> None:
@@ -54,7 +55,8 @@ class ColocatedWorker(DeviceWorker):
             gc.freeze()
             self.has_frozen_objects = True
         self.training = TrainingWorker(self, roles, self.offload)
+        self.policies = PolicyWorker(self, self.training)
         if self.generation:
-            self.generation.weight_sync = ActorWeightSync(self.training.learners[ACTOR_ROLE])
+            self.generation.weight_sync = ActorWeightSync(self.training.actor)
         infos = {name: ModelInfo.of(model) for name, model in self.training.models.items()}
         return {name: infos[role.shares_weights_of or name] for name, role in roles.items()}

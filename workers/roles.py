@@ -97,6 +97,9 @@ class Role:
     router_replay: str = "disabled"
     """Whose choices of experts its update repeats: its own earlier ones with "R2", and the engine's
     with "R3"."""
+    hosts_adapters: bool = False
+    """Whether its weights stay frozen, and any number of adapters train on them in its stead. It
+    has none of its own, and `model.lora_rank` only tells the memory plan what to expect."""
 
     @property
     def frozen(self) -> bool:

@@ -27,8 +27,9 @@ from workers.optim.optimizer import Optimizer
 from workers.optim.teacher import Teacher
 from workers.roles import Role, Roles, loaded_roles, trained_roles
 from workers.runtime.allocator import reusing_freed_memory
-from workers.runtime.offload import Offloadable, OffloadManager
+from workers.runtime.offload import Movable, Offloadable, OffloadManager
 from workers.weight_link import WeightLink, send
+from workers.weight_sync import FrozenActor
 
 
 class TrainingWorker:
@@ -51,10 +52,16 @@ class TrainingWorker:
             self._load(name, role)
         # The actor's optimizer is added last, so it is the first to be offloaded.
         for name, role in reversed(trained_roles(roles).items()):
-            self._add_learner(name, role)
+            if not role.hosts_adapters:
+                self._add_learner(name, role)
         # This comes last, so that what loading has freed goes back to the system.
         if not host.device.is_gpu:
             host.cleanup.enter_context(reusing_freed_memory())
+
+    @property
+    def actor(self) -> Learner | FrozenActor:
+        """The weights that the engines get, with their version."""
+        return self.learners.get(ACTOR_ROLE) or FrozenActor(self.models[ACTOR_ROLE])
 
     @register(Dispatch.DP_COMPUTE)
     def forward(
@@ -74,20 +81,18 @@ class TrainingWorker:
         """Add to the gradient. Return the rows with the new columns, and their packed tokens."""
         if name not in self._updates:
             torch.manual_seed(order.seed + self._host.rank)
-            # Offloading would leave the gradients behind, and would move the weights at each step.
-            self._updates[name] = ExitStack()
-            self._updates[name].enter_context(self._on_device(name))
+            self.begin_update(name)
         trees = [PrefixTree(rows) for rows in micro_batches if len(rows)]
         packed_tokens = sum(tree.length + tree.branch_count for tree in trees)
-        with self._on_device(name):  # The engine may have woken since the last call.
+        with self.on_device(name):  # The engine may have woken since the last call.
             return self.learners[name].forward_backward(micro_batches, order), packed_tokens
 
     @register(Dispatch.ONE_TO_ALL)
     def optim_step(self, name: str, lr: float, ends_update: bool) -> UpdateReport:
-        with self._on_device(name):
+        with self.on_device(name):
             report = self.learners[name].optim_step(lr, ends_update)
         if ends_update:
-            self._updates.pop(name).close()
+            self.end_update(name)
         return report
 
     @register(Dispatch.DP_COMPUTE)
@@ -119,7 +124,7 @@ class TrainingWorker:
 
         Return why any did not get them.
         """
-        actor, host = self.learners[ACTOR_ROLE], self._host
+        actor, host = self.actor, self._host
         links = {index: link for index, link in self._links.items() if index in replicas}
         return send(
             links,
@@ -133,6 +138,15 @@ class TrainingWorker:
     @register(Dispatch.ONE_TO_ALL)
     def export(self, name: str, target: Path) -> bool:
         """Write a model as a Hugging Face folder, and return whether that succeeded."""
+        try:
+            self.write_model(name, target)
+        except OSError as error:
+            log.warning("warning: %s could not be written: %s", target, error)
+            return False
+        return True
+
+    def write_model(self, name: str, target: Path) -> None:
+        """Write a model as a Hugging Face folder. A failure raises OSError on the first rank."""
         role, model = self.roles[name], self.models[name]
         updates = model.adapter.updates(model.full_adapter()) if model.adapter else None
         weights = model.full_weights(checkpoint_names=False)
@@ -146,13 +160,9 @@ class TrainingWorker:
             if self._host.rank == 0:
                 meta_model = role.meta_model(self._host.device.dtype)
                 write_model(in_layout_of(role.folder(), meta_model, weights), describe, target)
-        except OSError as error:
-            log.warning("warning: %s could not be written: %s", target, error)
-            return False
         finally:
             # All ranks must go through every tensor, since each is gathered by all.
             deque(weights, maxlen=0)
-        return True
 
     @register(Dispatch.ONE_TO_ALL)
     def start_checkpoint(
@@ -179,10 +189,33 @@ class TrainingWorker:
         self, folder: Path, contents: dict[str, list[str]], weight_version: int
     ) -> None:
         for name, parts in contents.items():
-            with self._on_device(name):
+            with self.on_device(name):
                 restore(self.learners[name], folder / name, parts)
             self.learners[name].version = max(self.learners[name].version, weight_version)
             self._host.note_progress()
+
+    def add_training_state(self, name: str, state: Movable) -> None:
+        """Add what a model needs on the device to train. It is offloaded as an optimizer is."""
+        role = self.roles[name]
+        assert isinstance(role.fsdp, FsdpConfig)
+        key = f"{role.keys.fsdp}.optimizer_offload"
+        offloadable = self._offload.add(state, key, role.fsdp.optimizer_offload)
+        self._needed_to_train[name] = [self._weights[name], offloadable]
+
+    def on_device(self, name: str) -> AbstractContextManager[None]:
+        """Keep what a model needs to train on the device, within the block."""
+        return self._offload.computing(*self._needed_to_train[name])
+
+    def begin_update(self, name: str) -> None:
+        """Keep a model on the device until `end_update`, unless it is kept there already."""
+        # Offloading would leave the gradients behind, and would move the weights at each step.
+        if name not in self._updates:
+            self._updates[name] = ExitStack()
+            self._updates[name].enter_context(self.on_device(name))
+
+    def end_update(self, name: str) -> None:
+        if name in self._updates:
+            self._updates.pop(name).close()
 
     def _load(self, name: str, role: Role) -> None:
         """Load one model, and offload it if it should be, before the next one needs the memory."""
@@ -199,16 +232,11 @@ class TrainingWorker:
         optimizer = Optimizer(model.module, settings.optim, settings.grad_clip, stays_on_host)
         loss_scale = LossScale() if model.device.dtype == torch.float16 else None
         self.learners[name] = learner = Learner(model, optimizer, loss_scale=loss_scale)
-        key = f"{role.keys.fsdp}.optimizer_offload"
-        state = self._offload.add(optimizer, key, role.fsdp.optimizer_offload)
-        self._needed_to_train[name] = [self._weights[name], state]
+        self.add_training_state(name, optimizer)
         for other, guest in self.roles.items():
             if guest.runs_within == name and guest.teaching:
                 learner.teacher = Teacher(self.models[other], model, guest.teaching)
                 self._needed_to_train[name].append(self._weights[other])
-
-    def _on_device(self, name: str) -> AbstractContextManager[None]:
-        return self._offload.computing(*self._needed_to_train[name])
 
     def _describe(self, name: str, target: Path) -> None:
         """Write the files of a Hugging Face folder other than the weights."""

@@ -13,9 +13,18 @@ from rollout.models.meta_model import build_meta_model, read_architecture
 from workers.models.adapter import Adapter
 from workers.models.loading import file_weights
 from workers.models.quantizer import Quantizer
+from workers.models.sharded_model import ShardedModel
 from workers.optim.learner import Learner
 from workers.runtime.device import Device
 from workers.weight_link import WeightLink
+
+
+@dataclass(frozen=True)
+class FrozenActor:
+    """An actor that hosts adapters. An engine needs its weights again only if it has slept."""
+
+    model: ShardedModel
+    version: int = 0
 
 
 @dataclass(frozen=True)
@@ -25,7 +34,7 @@ class ActorWeightSync:
     All ranks gather its shards together, a block at a time.
     """
 
-    actor: Learner
+    actor: Learner | FrozenActor
 
     def is_current(self, engine: Engine) -> bool:
         return engine.version == self.actor.version

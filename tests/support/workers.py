@@ -119,10 +119,12 @@ def open_workers(count, first_on_path=None):
     with RayWorkerGroup(pool, worker, worker_env=vllm_environment("cpu"), prepare=prepare) as group:
         group.connect("cpu", "auto", 1800)
 
-        def load(folder, *overrides, critic=None, supervised=False, has_images=True):
+        def load(
+            folder, *overrides, critic=None, supervised=False, has_images=True, declare=roles_of
+        ):
             config = config_for(folder, *overrides, critic=critic)
             config = config.with_values({"supervised": supervised, "has_images": has_images})
-            roles, stop = roles_of(config), StopSignals()
+            roles, stop = declare(config), StopSignals()
             engine = EngineSettings.of(config, config.rollout.name) if config.needs_engine else None
             models = group.start_over(config.trainer.precision, engine, roles)[0]
             training = Models(group, stop, roles, models, MicroBatchLimits.of(config, roles))

@@ -57,11 +57,10 @@ class Model:
 
     def forward(self, batch: Batch, **columns: str) -> Batch:
         """Return the batch with new columns, which have a value for each response token."""
-        replayed = ["routed_experts"] if self.role.router_replay == "R3" else []
-        work = self._plan(batch.only(*replayed, *inputs_of(columns.values())))
+        work = self.plan(self.inputs(batch, columns), is_update=self.update is not None)
         with showing_progress(self._group, f"{self.name} forward", sum(map(len, work))):
-            answers = self._group.forward(work, *self._for_all_ranks(self.name, columns))
-        return self._joined(batch, answers, columns)
+            answers = self._group.forward(work, *self.for_all_ranks(self.name, columns))
+        return self.joined(batch, answers, columns)
 
     def forward_backward(
         self, batch: Batch, loss: LossFunction, totals: Totals | None = None, **columns: str
@@ -80,16 +79,16 @@ class Model:
         if not self.update:
             self.update = UpdateTally(self.name, self.info, self.peak_flops)
             self.updates += 1
-        work = self._plan(batch)
+        work = self.plan(batch, is_update=True)
         seed = request_seed(f"{self.role.seed}/{self.name}", int(batch.groups[:1].sum()))
         order = BackwardOrder(loss, totals or Totals.of(batch), columns, seed)
         # A micro-batch counts before its backward pass, so each rank has one unit more.
         with showing_progress(self._group, f"{self.name} update", sum(map(len, work)) + len(work)):
-            results = self._group.forward_backward(work, *self._for_all_ranks(self.name, order))
+            results = self._group.forward_backward(work, *self.for_all_ranks(self.name, order))
         answers, packed_tokens = zip(*results, strict=True)
         if len(batch):
             self._trial_row = batch.only().take([int(batch.lengths.argmin())])
-        rows = self._joined(batch, answers, columns)
+        rows = self.joined(batch, answers, columns)
         stride = self.info.sequence_ranks
         return self.update.add(rows, work[::stride], sum(packed_tokens[::stride]))
 
@@ -131,18 +130,23 @@ class Model:
             self.forward(self._trial_row, values="values")
         self._trial_row = None
 
-    def _plan(self, batch: Batch) -> list[list[Batch]]:
+    def inputs(self, batch: Batch, columns: dict[str, str]) -> Batch:
+        """Return the rows with only what a forward pass needs to give these columns."""
+        replayed = ["routed_experts"] if self.role.router_replay == "R3" else []
+        return batch.only(*replayed, *inputs_of(columns.values()))
+
+    def plan(self, batch: Batch, is_update: bool) -> list[list[Batch]]:
         """Return each rank's micro-batches. Within an update, all have the update's limits."""
         if len(set(batch.ids.tolist())) < len(batch):  # Prompts and outputs are found by id.
             raise UserError(f"Rows for the {self.name} share an id. Give each group its own.")
         # The kept sets are the largest column, and only log-probs need them.
         rows = batch if self.role.kind == "policy" else batch.with_columns(kept_sets=None)
-        return self._planner.plan(self.name, rows, is_update=self.update is not None)
+        return self._planner.plan(self.name, rows, is_update)
 
-    def _for_all_ranks(self, *arguments: Any) -> list[list[Any]]:
+    def for_all_ranks(self, *arguments: Any) -> list[list[Any]]:
         return [[argument] * self._group.world_size for argument in arguments]
 
-    def _joined(self, batch: Batch, answers: Any, columns: dict[str, str]) -> Batch:
+    def joined(self, batch: Batch, answers: Any, columns: dict[str, str]) -> Batch:
         """Add the columns of each rank's answer. The ranks of one sequence give the same one."""
         if not (columns and len(batch)):
             return batch

@@ -94,11 +94,12 @@ class ModelMemory:
         self._block_bytes = self._gathered_block * hardware.itemsize - saved_in_block
         self._model_bytes = self._gathered_model * hardware.itemsize - self._saved_by_4bit
         frozen_bytes = frozen * hardware.itemsize - self._saved_by_4bit if frozen else 0
-        total = frozen_bytes + self._trained * self._master_itemsize
-        self.weights = total / self._ranks
+        # Every rank holds all of a hosted adapter, and only one is on the device at a time.
+        self._own_trained = self._trained / (1 if role.hosts_adapters else self._ranks)
+        self.weights = frozen_bytes / self._ranks + self._own_trained * self._master_itemsize
         # Two moments and the Kahan compensation in bf16, or two moments in fp32.
         state_bytes = 6 if in_bf16 else 8
-        self.optimizer = self._trained * state_bytes / self._ranks if role.training else 0
+        self.optimizer = self._own_trained * state_bytes if role.training else 0
         spare = UNSHARDED_FRACTION * hardware.total - self._model_bytes
         self._keeps_weights = keeps_weights(spare, fsdp)
         self._unsharded_gradients = FP32 * min(self._trained, self._gathered_model)
@@ -149,7 +150,7 @@ class ModelMemory:
             "gathered weights": self._gathered(blocks=0),
             "gradient buffers": root * (itemsize + FP32 + FP32 / self._ranks),
         }
-        sharded_gradients = self._trained * self._on_device(self._master_itemsize) / self._ranks
+        sharded_gradients = self._own_trained * self._on_device(self._master_itemsize)
         state = {
             "weights": self._on_device(self.weights),
             "optimizer": self._on_device(self.optimizer),

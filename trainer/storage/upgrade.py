@@ -65,6 +65,7 @@ STEPS: dict[str, list[Callable[[Record], Record]]] = {
     "warnings": [],
     "never_solved": [],
     "owner": [],
+    "policy": [],
 }
 """For each kind of record, the steps that lead from format 1 to today's."""
 

@@ -31,6 +31,10 @@ MODEL, TEACHER = "model/", "teacher/"
 DITHERED = {torch.bfloat16: "dithered/", torch.float16: "dithered_fp16/"}
 """With "model/" or "teacher/" after it, a key marks weights that its dtype rounds without bias."""
 LOSS_SCALE = "loss_scale/"
+RESUME_CURE = (
+    "Check override_config against the earlier run's, or name an earlier checkpoint with "
+    "trainer.resume_mode=resume_path and trainer.resume_from_path."
+)
 State = dict[str, Tensor]
 Commit = Callable[[dict[Path, int]], None]
 
@@ -69,7 +73,7 @@ def stored_key(key: str, stored: Container[str]) -> str:
     return text_only_name(key) if key not in stored and text_only_name(key) in stored else key
 
 
-def restore(learner: Learner, folder: Path, parts: list[str]) -> None:
+def restore(learner: Learner, folder: Path, parts: list[str], cure: str = RESUME_CURE) -> None:
     """Load the parts, "model" or "optimizer", from a role's folder into the learner."""
     try:
         reader = ShardReader(folder / SHARDS)
@@ -96,11 +100,7 @@ def restore(learner: Learner, folder: Path, parts: list[str]) -> None:
             storage_reader=reader,
         )
     except (dcp.CheckpointException, OSError) as error:
-        raise UserError(
-            f"{folder} cannot be loaded: {cause_of(error)} Check override_config against the "
-            "earlier run's, or name an earlier checkpoint with trainer.resume_mode=resume_path and "
-            "trainer.resume_from_path."
-        ) from None
+        raise UserError(f"{folder} cannot be loaded: {cause_of(error)} {cure}") from None
     for prefix, model in _changing_models(learner).items() if "model" in parts else ():
         dtype = model.device.dtype
         # The run computed in another precision, or its format is below 4.

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import json
 import re
 import warnings
 import zlib
@@ -12,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
@@ -21,12 +19,11 @@ from config.errors import UserError, suggestion
 from config.schema import ModelConfig
 from rollout.models.classifier import HEAD
 from rollout.models.experts import expert_layers, fused_experts
-from rollout.models.files import ADAPTER_SETTINGS, NF4_MARK
 from rollout.models.meta_model import text_only_name
 from rollout.models.specs import spec_of
 from rollout.models.vision import towers, vision_tower
 from workers.experts.adapter import ADAPTER_NAME, SIDES, ExpertAdapter, MatrixAdapter
-from workers.models.adapter_files import PREFIX, WEIGHTS_FILE, StoredAdapter
+from workers.models.adapter_files import PREFIX, StoredAdapter, peft_settings, write_adapter
 from workers.models.adapter_fit import fitted
 from workers.models.merged_adapters import Updates
 from workers.runtime.rounding import round_without_bias
@@ -45,7 +42,7 @@ class Adapter:
         from peft.tuners.lora.layer import ParamWrapper
 
         self._network, self._seed = network, seed
-        self._metadata = {"format": "pt"} | ({NF4_MARK: "true"} if config.load_in_4bit else {})
+        self._is_4bit = config.load_in_4bit
         stored = StoredAdapter(config.lora_adapter_path) if config.lora_adapter_path else None
         self._has_head = hasattr(network, HEAD)
         """Whether the model is a classifier, whose head is trained whole and saved with this."""
@@ -72,13 +69,7 @@ class Adapter:
             shape_settings = {"r": config.lora_rank, "lora_alpha": config.lora_alpha}
             targets = _target_layers(linears, config)
             parameters = _target_parameters(matrices, config.target_parameters or [], config.path)
-        self._settings = {
-            **shape_settings,
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": config.path,
-            "target_modules": targets,
-        }
+        self._settings = peft_settings(shape_settings, config.path, targets)
         if parameters:
             self._settings["target_parameters"] = parameters
         # peft warns that it transposes a Conv1D, which is right.
@@ -179,13 +170,11 @@ class Adapter:
 
     def write(self, weights: dict[str, Tensor], target: Path) -> None:
         """Save the unsharded `weights` and the adapter's config in a new folder, as peft does."""
-        target.mkdir(parents=True)
         weights = dict(weights)
         for (name, adapter), side in itertools.product(self._on_matrices.items(), SIDES):
             key = f"{PREFIX}{name}.{side}.weight"
             weights[key] = adapter.in_peft_layout(side, weights[key])
-        save_file(weights, target / WEIGHTS_FILE, metadata=self._metadata)
-        (target / ADAPTER_SETTINGS).write_text(json.dumps(self._settings, indent=2))
+        write_adapter(weights, self._settings, self._is_4bit, target)
 
     def _set_stored_head(self) -> None:
         if self._stored_head:
@@ -204,7 +193,7 @@ class Adapter:
         for matrix in matrices.values():
             matrix.weight = nn.Parameter(torch.empty(matrix.weight.shape, dtype=torch.float32))
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(zlib.crc32(f"{self._seed}/{name}".encode()))
+            torch.default_generator.manual_seed(layer_seed(self._seed, name))
             layer.reset_lora_parameters(ADAPTER_NAME, True)
         if self._factors:
             for side, stored in self._stored_matrices(name).items():
@@ -222,6 +211,11 @@ class Adapter:
                 raise stored.wrong_model_error(
                     f"its {name}.{side} has the shape {found}, and this model needs {needed}"
                 )
+
+
+def layer_seed(seed: int, name: str) -> int:
+    """Return the seed of a layer's starting values, which no other layer has a part in."""
+    return zlib.crc32(f"{seed}/{name}".encode())
 
 
 def _matrices(layers: dict[str, Any]) -> Iterator[tuple[str, nn.Linear]]:

@@ -1,13 +1,14 @@
-"""Read a LoRA adapter in peft's format."""
+"""Read and write a LoRA adapter in peft's format."""
 
 import json
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from config.errors import UserError, first_line
@@ -31,6 +32,27 @@ KEEPS_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 def is_in_head(name: str) -> bool:
     return name in (f"{HEAD}.weight", f"{HEAD}.bias")
+
+
+def peft_settings(shape: dict[str, Any], base: str, layers: list[str]) -> dict[str, Any]:
+    """Return the config of an adapter on these layers. `shape` has its ranks and alphas."""
+    return {
+        **shape,
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "target_modules": layers,
+    }
+
+
+def write_adapter(
+    weights: dict[str, Tensor], settings: dict[str, Any], is_4bit: bool, folder: Path
+) -> None:
+    """Save an adapter in a new folder. `is_4bit` says whether its base was in 4 bits."""
+    folder.mkdir(parents=True)
+    metadata = {"format": "pt"} | ({NF4_MARK: "true"} if is_4bit else {})
+    save_file(weights, folder / WEIGHTS_FILE, metadata=metadata)
+    (folder / ADAPTER_SETTINGS).write_text(json.dumps(settings, indent=2))
 
 
 class Factors(NamedTuple):

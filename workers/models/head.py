@@ -95,8 +95,11 @@ def token_log_probs(
     kept = SIZES[hidden.device.type].kept if torch.is_grad_enabled() else 0
     by_row = targets if targets.dim() == 2 else targets[:, None]
     settings = transform, top_k, kept, compiler
+    # The head of a model that hosts adapters holds the active one's part, if that has any.
+    low_rank = getattr(head, "low_rank", None)
+    reduced, up = low_rank.factors(hidden) if low_rank else (None, None)
     log_probs, *others = _ChunkedHead.apply(
-        hidden, head.weight, head.bias, by_row, *settings, sets, listed, temperatures
+        hidden, head.weight, head.bias, reduced, up, by_row, *settings, sets, listed, temperatures
     )
     return log_probs.view_as(targets), *others
 
@@ -116,7 +119,11 @@ def restricted(logits: Tensor, allowed: Tensor | None) -> Tensor:
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """The head and its softmax as one autograd function, a chunk of tokens at a time."""
+    """The head and its softmax as one autograd function, a chunk of tokens at a time.
+
+    An adapter adds the product of `reduced` and `up` to the logits, and so needs nothing of the
+    size of the weight.
+    """
 
     @staticmethod
     def forward(
@@ -124,6 +131,8 @@ class _ChunkedHead(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        reduced: Tensor | None,
+        up: Tensor | None,
         targets: Tensor,
         transform: LogitTransform,
         top_k: int,
@@ -138,13 +147,15 @@ class _ChunkedHead(torch.autograd.Function):
         parts = []
         for chunk in ctx.chunks:
             allowed = allowed_in(sets, chunk, len(weight), hidden.device)
-            raw = nn.functional.linear(hidden[chunk], weight, bias)
+            raw = _raw_logits(chunk, hidden, weight, bias, reduced, up)
             inputs = transform, top_k, allowed, *_rows_of([temperatures, targets, listed], chunk)
             parts.append(_run(compiler, _statistics, _statistics_in_pieces, raw, *inputs))
             if chunk.stop * len(weight) <= kept_logits:
                 ctx.kept[chunk.start] = raw
         target_log_probs, entropy, *top = map(torch.cat, zip(*parts, strict=True))
-        ctx.save_for_backward(hidden, weight, bias, temperatures, targets, entropy, *top[1:])
+        ctx.save_for_backward(
+            hidden, weight, bias, reduced, up, temperatures, targets, entropy, *top[1:]
+        )
         ctx.set_materialize_grads(False)
         # `top` is empty, or holds the top log-probs and then their ids.
         ctx.mark_non_differentiable(*top[1:])
@@ -152,17 +163,19 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, temperatures, targets, entropy, *top_ids = ctx.saved_tensors
+        hidden, weight, bias, reduced, up, *others = ctx.saved_tensors
+        temperatures, targets, entropy, *top_ids = others
         grad_log_probs = entropy.new_zeros(targets.shape) if grads[0] is None else grads[0]
         top = (top_ids[0], grads[2]) if top_ids else (None, None)
         # As `_gradient` takes them.
         per_token = [temperatures, targets, grad_log_probs, entropy.detach(), grads[1], *top]
         grad_hidden = torch.empty_like(hidden)
-        grad_weight = grad_bias = None
+        grad_reduced = None if reduced is None else torch.empty_like(reduced)
+        grad_weight = grad_bias = grad_up = None
         for chunk in ctx.chunks:
             allowed = allowed_in(ctx.sets, chunk, len(weight), hidden.device)
             if (raw := ctx.kept.pop(chunk.start, None)) is None:
-                raw = nn.functional.linear(hidden[chunk], weight, bias)
+                raw = _raw_logits(chunk, hidden, weight, bias, reduced, up)
             # From here on `raw` holds its own gradient, so that the logits are freed at once.
             inputs = ctx.transform, allowed, *_rows_of(per_token, chunk)
             raw = _run(ctx.compiler, _gradient, _gradient_in_pieces, raw, *inputs)
@@ -173,7 +186,22 @@ class _ChunkedHead(torch.autograd.Function):
                 grad_weight = _accumulate(grad_weight, raw.T @ hidden[chunk])
             if ctx.needs_input_grad[2]:
                 grad_bias = _accumulate(grad_bias, raw.sum(0, dtype=torch.float32))
-        return grad_hidden, grad_weight, grad_bias, *[None] * 8
+            if grad_reduced is not None:
+                grad_reduced[chunk] = raw @ up
+                grad_up = _accumulate(grad_up, raw.T @ reduced[chunk])
+        return grad_hidden, grad_weight, grad_bias, grad_reduced, grad_up, *[None] * 8
+
+
+def _raw_logits(
+    rows: slice,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    reduced: Tensor | None,
+    up: Tensor | None,
+) -> Tensor:
+    raw = nn.functional.linear(hidden[rows], weight, bias)
+    return raw if reduced is None or up is None else raw.addmm_(reduced[rows], up.T)
 
 
 def _statistics(

@@ -33,6 +33,7 @@ class ModelInfo:
     sequence_ranks: int = 1
     is_fp32: bool = False
     is_fp16: bool = False
+    vocab_size: int = 0
 
     @staticmethod
     def of(model: ShardedModel) -> "ModelInfo":
@@ -63,6 +64,7 @@ class ModelInfo:
             sequence_ranks=model.sequence_ranks,
             is_fp32=model.device.dtype == torch.float32,
             is_fp16=model.device.dtype == torch.float16,
+            vocab_size=len(embedding),
         )
 
     def forward_flops(self, batch: Batch) -> float:

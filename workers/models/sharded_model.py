@@ -24,6 +24,7 @@ from workers.experts.routing import Routing
 from workers.models.adapter import Adapter
 from workers.models.distillation_head import TeacherOutputs
 from workers.models.eager_layers import use_eager_layers
+from workers.models.hosted_adapter import accept_adapters
 from workers.models.loading import (
     add_value_head,
     load_sharded,
@@ -72,12 +73,14 @@ class ShardedModel:
         self._stays_in_host_memory = role.fsdp.offload_policy
         self.module, self.adapter = module, adapter = self._build_on_meta(role)
         self._root = load_sharded(module, role, device, adapter)
+        if role.hosts_adapters:
+            accept_adapters(module.network)
         for method in module.FORWARD_METHODS:
             register_fsdp_forward_method(module, method)
         self._unchanging = {
             id(weight)
             for weight in module.parameters()
-            if role.frozen or (adapter and not weight.requires_grad)
+            if role.frozen or role.hosts_adapters or (adapter and not weight.requires_grad)
         }
         if name := self.non_finite_weight():
             raise UserError(
@@ -86,7 +89,7 @@ class ShardedModel:
                 "NaN, infinity or a huge value. The file is damaged, or its run diverged. Use "
                 "another copy or an earlier checkpoint."
             )
-        self._dither_starting_weights()
+        self.dither_starting_weights()
         self._starting_adapter = (
             [shard.to("cpu", copy=True) for shard in self._adapter_shards()]
             if role.keeps_starting_adapter
@@ -218,7 +221,7 @@ class ShardedModel:
         }
 
     @torch.no_grad()
-    def _dither_starting_weights(self) -> None:
+    def dither_starting_weights(self) -> None:
         """Let the smallest update show in the precision of computation.
 
         Until the first one, the model computes as before.
@@ -306,14 +309,15 @@ class ShardedModel:
 
     def _build_on_meta(self, role: Role) -> tuple[TokenModel, Adapter | None]:
         dtype = torch.float32
-        if role.model.load_in_4bit:
+        if role.model.load_in_4bit or role.hosts_adapters:
             dtype = self.device.dtype
         elif isinstance(role.fsdp, FsdpConfig) and role.fsdp.trains_in_bf16:
             dtype = torch.bfloat16
         elif role.frozen or role.model.uses_lora:  # Frozen weights need no master copy.
             dtype = self.device.dtype
         network = role.meta_model(dtype)
-        adapter = Adapter(network, role.model, role.seed) if role.model.uses_lora else None
+        has_adapter = role.model.uses_lora and not role.hosts_adapters
+        adapter = Adapter(network, role.model, role.seed) if has_adapter else None
         if role.kind == "policy":
             return PolicyModel(network, role.temperature, role.top_k), adapter
         if role.kind == "reward":

@@ -92,7 +92,7 @@ class Learner:
     def optim_step(self, lr: float, ends_update: bool) -> UpdateReport:
         """Apply the gradient unless it is not finite, and report on the update so far."""
         report = self.report
-        self.model.finish_gradients()
+        self._finish_gradients()
         if self.loss_scale:
             report.fault = self._unscale_gradient(self.loss_scale)
             self._calls.clear()
@@ -103,9 +103,28 @@ class Learner:
         if ends_update:
             if self.teacher:
                 self.teacher.end_update(any(map(math.isfinite, report.grad_norms)))
-            report.non_finite_weight = self.model.non_finite_weight(trainable_only=True)
+            report.non_finite_weight = self.non_finite_weight()
             self.report = UpdateReport()
         return report.on_host()
+
+    def drop_gradient(self) -> None:
+        """Forget the calls since the last optimizer step, and the update's metrics."""
+        self.optimizer.drop_gradient()
+        self._calls.clear()
+        self.report = UpdateReport()
+
+    def reset_optimizer(self) -> None:
+        """Make the optimizer and the loss scale as they are before the first step."""
+        self.optimizer.reset()
+        if self.loss_scale:
+            self.loss_scale.reset()
+
+    def non_finite_weight(self) -> str | None:
+        """Return the name of a trained weight that is NaN, infinite or too large to square."""
+        return self.model.non_finite_weight(trainable_only=True)
+
+    def _finish_gradients(self) -> None:
+        self.model.finish_gradients()
 
     def _unscale_gradient(self, scale: LossScale) -> str | None:
         """Lower the scale until the gradient is finite, and unscale it. Return why that failed."""
@@ -130,7 +149,7 @@ class Learner:
         counted, self.report = self.report, UpdateReport()
         outputs = [output for call in self._calls for output in self._accumulate(*call)]
         self.report = counted
-        self.model.finish_gradients()
+        self._finish_gradients()
         return outputs
 
     def _accumulate(self, micro_batches: list[Batch], order: BackwardOrder) -> list[Outputs]:

@@ -30,6 +30,9 @@ class LossScale:
         """Return the live tensors that a checkpoint holds."""
         return {"scale": self._scale, "steps_since_change": self._steps_since_change}
 
+    def reset(self) -> None:
+        self._change_to(FIRST_SCALE)
+
     def halve(self) -> None:
         self._change_to(self.value / 2)
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from config.schema import OptimConfig
+from tandem_internal.session_values import Adam
 from workers.runtime.pinned_memory import HostBuffers
 from workers.runtime.rounding import local_part, starting_compensation
 
@@ -71,6 +72,19 @@ class Optimizer:
             }
         else:
             self.adamw = torch.optim.AdamW(self._parameters, config.lr, fused=True, **options)
+
+    def configure(self, adam: Adam) -> None:
+        """Take these settings in place of the config's. Each step is given its learning rate."""
+        beta1, beta2 = map(float, adam.betas)
+        betas = {"beta1": beta1, "beta2": beta2} if self._uses_kahan else {"betas": (beta1, beta2)}
+        self.adamw.param_groups[0] |= {**betas, "eps": adam.eps, "weight_decay": adam.weight_decay}
+        self._max_norm = adam.grad_clip
+
+    def reset(self) -> None:
+        """Drop the optimizer state, so that the next step is a first one."""
+        self.adamw.state.clear()
+        if self._uses_kahan:
+            self.adamw.param_groups[0]["step"].zero_()
 
     def step(self, lr: float) -> float:
         """Clip the gradient and update the weights, unless the gradient is not finite.
