@@ -12,6 +12,10 @@ from rollout.engines.base import Completion, Request, Sampling, seed_of
 from rollout.engines.resumable import RequestChanges
 from rollout.kept_sets import UNRESTRICTED, KeptSets
 
+ENGINE_ERROR = "engine_error"
+"""The extra column that says why a single-turn row is no reply. Only a batch with one has it."""
+OWN_SEED_STREAM = "own seed"
+
 
 @dataclass
 class Transcript:
@@ -95,9 +99,13 @@ class Episode:
     """The row's images as they are stored, for an agent that puts them into a context of its
     own."""
     sampling: Sampling | None = None
-    """Its environment's way of sampling, or None for that of the rollout."""
+    """Its own or its environment's way of sampling, or None for that of the rollout."""
     most_at_once: int | None = None
     """How many of its environment's episodes a replica may run at once."""
+    seed: int | None = None
+    """For a single turn, what its random numbers follow from, in place of the stream and its id."""
+    stop: tuple[str, ...] = ()
+    """For a single turn, texts that end the response."""
 
     @property
     def id(self) -> int:
@@ -152,16 +160,19 @@ class SingleTurnRequests:
 
     def start(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes:
-            prompt, seed = episode.prompt, request_seed(self._stream, episode.id)
-            token_ids, stream = tuple(prompt.token_ids.tolist()), f"{self._stream}/{episode.id}"
+            stream, number = self._stream, episode.id
+            if episode.seed is not None:
+                stream, number = OWN_SEED_STREAM, episode.seed
+            sampling = episode.sampling or self._sampling
             request = Request(
                 episode.id,
-                token_ids,
-                self._sampling,
-                seed,
-                prompt.image_inputs,
-                seed_stream=stream,
-                top_log_probs=self._sampling.top_log_probs,
+                tuple(episode.prompt.token_ids.tolist()),
+                sampling,
+                request_seed(stream, number),
+                episode.prompt.image_inputs,
+                top_log_probs=sampling.top_log_probs,
+                seed_stream=f"{stream}/{number}",
+                stop=episode.stop,
             )
             self._top_counts[episode.id] = request.top_log_probs
             self._changes.added.append((request, episode.earlier))
@@ -184,9 +195,11 @@ class SingleTurnRequests:
         return ended
 
     def take_rows(self, episode_ids: Sequence[int]) -> Batch:
-        rows = self.paused_rows({key: self._completions.pop(key) for key in episode_ids})
+        ended = {key: self._completions.pop(key) for key in episode_ids}
+        rows = self.paused_rows(ended)
         self._forget(episode_ids)
-        return rows
+        errors = [completion.error for completion in ended.values()]
+        return rows.with_columns(extras={ENGINE_ERROR: objects(errors)}) if any(errors) else rows
 
     def paused_rows(self, so_far: Mapping[int, Completion]) -> Batch:
         counts = self._top_counts

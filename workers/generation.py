@@ -1,15 +1,22 @@
 """The generation half of a device's worker: an engine, and the agents that drive it."""
 
+import functools
+from pathlib import Path
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
 from config.schema import MODEL
+from rollout.engines.adapters import AdaptableEngine, EngineWithAdapters
 from rollout.engines.base import Engine, Sampling
 from rollout.engines.builtin.engine import PREFIX_CACHE_BYTES, BuiltinEngine, Limits
 from rollout.engines.grammars import Grammars
+from rollout.engines.memory import adapter_bytes
 from rollout.engines.resumable import RequestChanges
 from rollout.engines.settings import EngineSettings
 from rollout.engines.vllm.arguments import vllm_arguments
+from rollout.engines.vllm.lora_support import lora_arguments
 from rollout.environments.service.client import AgentService, ServiceSettings
 from rollout.environments.service.requests import EnvironmentRequests
 from rollout.episodes import RequestSource
@@ -21,6 +28,7 @@ from rollout.tokenizer import Tokenizer
 from single_controller.base import Dispatch, register
 from single_controller.base.worker import Rendezvous
 from workers.device_worker import DeviceWorker
+from workers.models.snapshots import SnapshotReader
 from workers.runtime.offload import OffloadManager
 from workers.weight_link import WeightLink
 from workers.weight_sync import FileWeightSync, RemoteWeightSync, WeightSync
@@ -129,27 +137,73 @@ class GenerationWorker:
 
 def build_engine(host: DeviceWorker, settings: EngineSettings, tokenizer: Tokenizer) -> Engine:
     """Start the engine that the settings name. It is awake, and has no weights yet."""
-    device, rollout, folder = host.device, settings.rollout, tokenizer.folder
-    architecture = read_architecture(folder, settings.model, settings.context_length)
+    architecture = read_architecture(tokenizer.folder, settings.model, settings.context_length)
     grammars = Grammars(tokenizer, architecture.get_text_config().vocab_size)
     if settings.name == "hf":
-        meta_model = build_meta_model(architecture, device.dtype, settings.model.trust_remote_code)
-        budget = CPU_MEMORY_FRACTION * device.capacity
-        if device.is_gpu:
-            weights = sum(parameter.nbytes for parameter in meta_model.parameters())
-            budget = settings.gpu_memory_utilization * device.capacity - weights
-        cache_bytes = PREFIX_CACHE_BYTES if rollout.enable_prefix_caching else 0
-        limits = Limits(rollout.max_num_seqs, rollout.max_num_batched_tokens, budget, cache_bytes)
-        return BuiltinEngine(
-            meta_model, device.torch_device, limits, settings.records_experts, grammars
-        )
+        engine = _builtin_engine(host, settings, architecture, grammars)
+    else:
+        engine = _vllm_engine(host, settings, architecture, grammars, tokenizer.folder)
+    if not (limits := settings.adapters):
+        return engine
+    reader = SnapshotReader(_meta_model(host, settings, architecture), limits.max_rank)
+    replica = host.device.subgroup(settings.rollout.tensor_model_parallel_size, "gloo")
+    first_error = functools.partial(_first_error, replica)
+    return EngineWithAdapters(engine, limits.most_at_once, reader.read, first_error)
+
+
+def _builtin_engine(
+    host: DeviceWorker, settings: EngineSettings, architecture: Any, grammars: Grammars
+) -> AdaptableEngine:
+    device, rollout = host.device, settings.rollout
+    meta_model = _meta_model(host, settings, architecture)
+    budget = CPU_MEMORY_FRACTION * device.capacity
+    if device.is_gpu:
+        weights = sum(parameter.nbytes for parameter in meta_model.parameters())
+        if settings.adapters:
+            weights += adapter_bytes(meta_model, settings.adapters, device.dtype.itemsize)
+        budget = settings.gpu_memory_utilization * device.capacity - weights
+    limits = Limits(
+        rollout.max_num_seqs,
+        rollout.max_num_batched_tokens,
+        budget,
+        prefix_cache_bytes=PREFIX_CACHE_BYTES if rollout.enable_prefix_caching else 0,
+        mixes_samplings=settings.adapters is not None,
+    )
+    return BuiltinEngine(
+        meta_model, device.torch_device, limits, settings.records_experts, grammars
+    )
+
+
+def _vllm_engine(
+    host: DeviceWorker,
+    settings: EngineSettings,
+    architecture: Any,
+    grammars: Grammars,
+    folder: Path,
+) -> AdaptableEngine:
     from rollout.engines.vllm.engine import VllmEngine, leave_process_groups
 
+    device = host.device
     arguments = vllm_arguments(
         settings, folder, architecture, device.dtype, host.rank, host.world_size
     )
+    if settings.adapters:
+        arguments |= lora_arguments(settings.adapters, _meta_model(host, settings, architecture))
     host.cleanup.callback(leave_process_groups)
     spec = vllm_spec_of(architecture, settings.has_images)
     engine = VllmEngine(arguments, spec, device.torch_device, grammars)
     host.cleanup.callback(engine.close)
     return engine
+
+
+def _meta_model(host: DeviceWorker, settings: EngineSettings, architecture: Any) -> Any:
+    return build_meta_model(architecture, host.device.dtype, settings.model.trust_remote_code)
+
+
+def _first_error(replica: dist.ProcessGroup | None, own_error: str | None) -> str | None:
+    """Return the error of the lowest rank in a replica that has one."""
+    if replica is None:
+        return own_error
+    errors: list[str | None] = [None] * replica.size()
+    dist.all_gather_object(errors, own_error, group=replica)
+    return next(filter(None, errors), None)

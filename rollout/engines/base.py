@@ -37,6 +37,8 @@ class Sampling:
     """Whether an update may read the responses. Otherwise no kept sets are recorded."""
     top_log_probs: int = 0
     """How many of the likeliest tokens at each position an episode's row records."""
+    adapter: str | None = None
+    """The folder of a peft adapter, or None for the base model. What a path holds never changes."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ class Completion:
     kept_sets: list[bytes] = field(default_factory=list)
     """For each token, if its request `needs_kept_sets`, the set that it was drawn from."""
     error: str | None = None
-    """Why the request's constraint could not be followed. Such a completion is no reply."""
+    """Why the request's constraint or adapter could not be used. Such a completion is no reply."""
 
     def part(self, start: int, end: int | None = None) -> "Completion":
         """Return a copy with only these tokens, and without the choices of experts."""

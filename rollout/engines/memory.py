@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from rollout.engines.settings import AdapterLimits
+from rollout.engines.vllm.lora_support import slot_rank
 from rollout.models.experts import choices_per_token
+from rollout.models.linear_layers import adaptable_layers
 from rollout.models.meta_model import first_layer_config, head_size, key_heads, recurrent_state_size
 
 FP32_BYTES = 4
@@ -16,6 +19,15 @@ def cached_numbers_per_token(architecture: Any) -> int:
     """Return how many numbers the KV cache holds for one token, over all layers."""
     text = architecture.get_text_config()
     return 2 * text.num_hidden_layers * key_heads(text) * head_size(text)
+
+
+def adapter_bytes(network: Any, limits: AdapterLimits, itemsize: int) -> int:
+    """Return an upper bound on what the slots for adapters take on each of an engine's devices.
+
+    `network` is the transformers model, which may be on the meta device.
+    """
+    numbers_per_rank = sum(map(sum, adaptable_layers(network).values()))
+    return limits.most_at_once * slot_rank(limits.max_rank) * numbers_per_rank * itemsize
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,15 @@ DEFAULT_GPU_MEMORY_UTILIZATION = 0.7
 
 
 @dataclass(frozen=True)
+class AdapterLimits:
+    """The room that an engine keeps for the LoRA adapters that requests name."""
+
+    most_at_once: int
+    """How many are on the device. The requests of further ones wait."""
+    max_rank: int
+
+
+@dataclass(frozen=True)
 class EngineSettings:
     """The settings with which an engine starts and samples."""
 
@@ -26,6 +35,8 @@ class EngineSettings:
     has_own_devices: bool
     records_experts: bool
     """Whether the engine returns the experts that it chooses."""
+    adapters: AdapterLimits | None = None
+    """With None, no request may name an adapter."""
 
     @staticmethod
     def of(config: Config, name: str) -> "EngineSettings":

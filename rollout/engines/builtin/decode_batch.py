@@ -13,6 +13,7 @@ from transformers.cache_utils import DynamicLayer
 
 from rollout.batch import Array, Finish
 from rollout.engines.base import Request
+from rollout.engines.builtin.adapters import RowAdapters
 from rollout.engines.builtin.prefix_cache import PrefixCache
 from rollout.engines.builtin.sampling import sample_next
 from rollout.engines.grammars import Grammars
@@ -38,8 +39,9 @@ class _Row(RunningRequest):
 
 
 def prompt_key(request: Request) -> tuple[Any, ...]:
-    """Return a key that is equal for requests with the same prompt tokens and images."""
-    return request.prompt_ids, *(image_input.digest for image_input in request.image_inputs)
+    """Return a key that is equal for requests with the same adapter, prompt and images."""
+    images = (image_input.digest for image_input in request.image_inputs)
+    return request.sampling.adapter, request.prompt_ids, *images
 
 
 def is_plain(cache: Any) -> bool:
@@ -68,10 +70,11 @@ class DecodeBatch:
         device: torch.device,
         requests: list[Request],
         prefill_tokens: int | None,
+        adapters: RowAdapters,
         grammars: Grammars | None = None,
     ) -> None:
         """Prepare a prefill in chunks of `prefill_tokens`, or in one pass if that is None."""
-        self._model = model
+        self._model, self._adapters = model, adapters
         self.rows = [_Row(request, grammars) for request in requests]
         keys = list(map(prompt_key, requests))
         distinct = dict(zip(keys, requests, strict=True))
@@ -108,9 +111,9 @@ class DecodeBatch:
         self._restore(prefixes)
         logits = self._run_inputs(recorder)
         if self._has_plain_cache():
-            for slot, row in dict(zip(self._slots, self.rows, strict=True)).items():
+            for slot, row in enumerate(self._row_of_each_slot()):
                 choices = np.concatenate(row.routed_experts) if recorder else None
-                prefixes.store(row.request.prompt_ids, self._cache, slot, choices)
+                prefixes.store(row.request, self._cache, slot, choices)
         return logits
 
     def advance(
@@ -138,21 +141,22 @@ class DecodeBatch:
 
         The last gives the logits.
         """
-        prompts = [
-            row.request.prompt_ids
-            for row in dict(zip(self._slots, self.rows, strict=True)).values()
-        ]
-        uncached = max(len(prompt) - prefixes.cached_tokens(prompt[:-1]) for prompt in prompts)
+        requests = [row.request for row in self._row_of_each_slot()]
+        uncached = max(len(one.prompt_ids) - prefixes.cached_tokens(one, -1) for one in requests)
         if uncached < self._inputs.shape[1]:
-            lengths = [max(len(prompt) - uncached, 0) for prompt in prompts]
-            self._cache = prefixes.restore(prompts, lengths, self._mask.device)
+            lengths = [max(len(request.prompt_ids) - uncached, 0) for request in requests]
+            self._cache = prefixes.restore(requests, lengths, self._mask.device)
             self._inputs = self._inputs[:, -uncached:]
             self._positions = self._positions[..., -uncached:]
             for row, slot in zip(self.rows, self._slots, strict=True):
-                row.routed_experts += prefixes.choices(prompts[slot], lengths[slot])
+                row.routed_experts += prefixes.choices(requests[slot], lengths[slot])
+
+    def _row_of_each_slot(self) -> list[_Row]:
+        return list(dict(zip(self._slots, self.rows, strict=True)).values())
 
     def _run_inputs(self, recorder: ChoiceRecorder | None) -> Tensor:
         """Add the inputs to the cache, a chunk at a time, and return the last column's logits."""
+        self._adapters.select(row.request.sampling.adapter for row in self._row_of_each_slot())
         width, choices = self._inputs.shape[1], []
         for start in range(0, width, self._chunk_width):
             logits = self._forward(slice(start, min(start + self._chunk_width, width)))
@@ -200,13 +204,12 @@ class DecodeBatch:
                 self._trim_padding()
 
     def try_merge(self, other: "DecodeBatch") -> bool:
-        """Take over the rows of `other` if caches and sampling allow it, and say whether they did.
+        """Take over the rows of `other` if the caches allow it, and say whether they did.
 
         Each batch costs a forward pass per step, so turns that arrive one by one should join a
         running batch.
         """
-        samples_alike = other.rows[0].request.sampling == self.rows[0].request.sampling
-        if not (samples_alike and self._has_plain_cache()):
+        if not self._has_plain_cache():
             return False
         for layer, other_layer in zip(self._cache.layers, other._cache.layers, strict=True):
             layer.keys = _concat_left_padded([layer.keys, other_layer.keys], dim=-2)

@@ -11,7 +11,9 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
 from rollout.batch import shared_length
+from rollout.engines.adapters import Updates
 from rollout.engines.base import Completion, Part, Request, require_all_loaded, require_weights
+from rollout.engines.builtin.adapters import RowAdapters
 from rollout.engines.builtin.attention import use_decode_attention
 from rollout.engines.builtin.decode_batch import DecodeBatch, is_plain, prompt_key
 from rollout.engines.builtin.prefix_cache import BLOCK_TOKENS, PrefixCache
@@ -41,6 +43,8 @@ class Limits:
     memory_bytes: float = math.inf
     prefix_cache_bytes: int = PREFIX_CACHE_BYTES
     """The host memory for the prefix cache. With 0, there is none."""
+    mixes_samplings: bool = False
+    """Whether requests with different `Sampling` share a batch, which changes their rounding."""
 
 
 class BuiltinEngine:
@@ -61,7 +65,8 @@ class BuiltinEngine:
         use_decode_attention(meta_model)
         self._device, self._grammars = device, grammars
         self._recorder = ChoiceRecorder(meta_model) if records_experts else None
-        self._max_rows = limits.rows
+        self._adapters = RowAdapters(meta_model, device)
+        self._max_rows, self._mixes_samplings = limits.rows, limits.mixes_samplings
         self.working_bytes = limits.memory_bytes
         self._memory = GenerationMemory.of(meta_model.config, meta_model.dtype.itemsize)
         affordable = PREFILL_MEMORY_FRACTION * limits.memory_bytes / self._memory.per_prefill_token
@@ -87,6 +92,12 @@ class BuiltinEngine:
             )
         self._waiting[request.id] = request
 
+    def add_adapter(self, name: str, updates: Updates) -> None:
+        self._adapters.add(name, updates)
+
+    def remove_adapter(self, name: str) -> None:
+        self._adapters.remove(name)
+
     @torch.inference_mode()
     def step(self) -> list[Completion]:
         self._admit()
@@ -98,9 +109,7 @@ class BuiltinEngine:
             ]
         self.abort([completion.id for completion in ended])
         # Merging comes last, when every batch has a cache and no row that has ended.
-        self._batches[1:] = [
-            batch for batch in self._batches[1:] if not self._batches[0].try_merge(batch)
-        ]
+        self._batches[1:] = [batch for batch in self._batches[1:] if not self._try_merge(batch)]
         return ended
 
     def running(self, ids: Collection[int]) -> list[RunningRequest]:
@@ -145,6 +154,14 @@ class BuiltinEngine:
                 parameter, torch.nn.Parameter(torch.empty_like(parameter, device=device), False)
             )
 
+    def _may_share_a_batch(self, one: Request, other: Request) -> bool:
+        return self._mixes_samplings or one.sampling == other.sampling
+
+    def _try_merge(self, batch: DecodeBatch) -> bool:
+        first = self._batches[0]
+        may_share = self._may_share_a_batch(first.rows[0].request, batch.rows[0].request)
+        return may_share and first.try_merge(batch)
+
     def _admit(self) -> None:
         """Start a new batch, once it can match all that is running or take all that is waiting."""
         running = [row.request for batch in self._batches for row in batch.rows]
@@ -152,9 +169,11 @@ class BuiltinEngine:
         min_batch_size = min(len(self._waiting), len(running))
         if not self._waiting or free_rows < min_batch_size:
             return
-        sampling = next(iter(self._waiting.values())).sampling
+        oldest = next(iter(self._waiting.values()))
         candidates = [
-            request for request in self._waiting.values() if request.sampling == sampling
+            request
+            for request in self._waiting.values()
+            if self._may_share_a_batch(oldest, request)
         ][:free_rows]
         # Memory only grows with the number of requests, so bisection finds the most that fit.
         fitting = bisect.bisect_right(
@@ -168,14 +187,15 @@ class BuiltinEngine:
         requests = candidates[: max(fitting, 1)]
         for request in requests:
             del self._waiting[request.id]
-        self._cache_shared_prefix(requests)
+        for adapter in dict.fromkeys(request.sampling.adapter for request in requests):
+            self._cache_shared_prefix([one for one in requests if one.sampling.adapter == adapter])
         chunk = self._prefill_chunk(requests)
         self._batches.append(
-            DecodeBatch(self._model, self._device, requests, chunk, self._grammars)
+            DecodeBatch(self._model, self._device, requests, chunk, self._adapters, self._grammars)
         )
 
     def _cache_shared_prefix(self, requests: list[Request]) -> None:
-        """Prefill once what different prompts begin with, such as a system prompt."""
+        """Prefill once what different prompts of one adapter begin with, such as a system turn."""
         prompts = {request.prompt_ids for request in requests}
         has_images = any(request.image_inputs for request in requests)
         if not self._prefixes or len(prompts) == 1 or has_images:
@@ -183,9 +203,11 @@ class BuiltinEngine:
         # What the first and the last in sorted order share, all share.
         blocks = shared_length([min(prompts), max(prompts)]) // BLOCK_TOKENS
         shared = min(prompts)[: blocks * BLOCK_TOKENS]
-        if len(shared) > self._prefixes.cached_tokens(shared):
-            request = replace(requests[0], prompt_ids=shared)
-            batch = DecodeBatch(self._model, self._device, [request], self._prefill_tokens)
+        request = replace(requests[0], prompt_ids=shared)
+        if len(shared) > self._prefixes.cached_tokens(request):
+            batch = DecodeBatch(
+                self._model, self._device, [request], self._prefill_tokens, self._adapters
+            )
             batch.prefill(self._recorder, self._prefixes)
 
     def _prefill_chunk(self, requests: list[Request]) -> int | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
 from rollout.batch import Array
+from rollout.engines.base import Request
 
 BLOCK_TOKENS = 8
 
@@ -26,7 +28,7 @@ class Block(NamedTuple):
 
 
 class PrefixCache:
-    """Blocks of tokens, found by all tokens up to their end.
+    """Blocks of tokens, found by their request's adapter and all tokens up to their end.
 
     The least recently used are dropped first.
     """
@@ -40,18 +42,17 @@ class PrefixCache:
     def clear(self) -> None:
         self._blocks.clear()
 
-    def cached_tokens(self, token_ids: Sequence[int]) -> int:
-        """Return the length of the longest cached prefix."""
-        return BLOCK_TOKENS * sum(
-            1 for _ in itertools.takewhile(self._blocks.__contains__, _block_keys(token_ids))
-        )
+    def cached_tokens(self, request: Request, end: int | None = None) -> int:
+        """Return the length of the longest cached prefix of a prompt, or of its part to `end`."""
+        cached = itertools.takewhile(self._blocks.__contains__, _block_keys(request, end))
+        return BLOCK_TOKENS * sum(1 for _ in cached)
 
     def store(
-        self, token_ids: Sequence[int], cache: DynamicCache, slot: int, choices: Array | None
+        self, request: Request, cache: DynamicCache, slot: int, choices: Array | None
     ) -> None:
         """Keep the whole blocks of a prompt, which fills the last columns of a cache's slot."""
         tensors = [
-            tensor[slot, :, -len(token_ids) :]
+            tensor[slot, :, -len(request.prompt_ids) :]
             for keys, values, _ in cache
             for tensor in (keys, values)
         ]
@@ -59,7 +60,7 @@ class PrefixCache:
         max_blocks = int(
             self._max_bytes // (BLOCK_TOKENS * sum(tensor[:, 0].nbytes for tensor in tensors))
         )
-        keys, start = list(_block_keys(token_ids))[:max_blocks], self.cached_tokens(token_ids)
+        keys, start = list(_block_keys(request))[:max_blocks], self.cached_tokens(request)
         new = slice(start, BLOCK_TOKENS * len(keys))
         states = torch.cat(
             [tensor[:, new].cpu().transpose(0, 1).flatten(1) for tensor in tensors], dim=1
@@ -77,39 +78,42 @@ class PrefixCache:
             self._blocks.popitem(last=False)
 
     def restore(
-        self, prompts: Sequence[Sequence[int]], lengths: list[int], device: torch.device
+        self, requests: Sequence[Request], lengths: list[int], device: torch.device
     ) -> DynamicCache:
         """Return a left-padded cache with a slot for each prompt, filled to its given length."""
         sizes, width = [heads * size for heads, size in self._shapes], max(lengths)
-        states = next(iter(self._blocks.values())).states.new_zeros(len(prompts), width, sum(sizes))
-        for slot, (token_ids, length) in enumerate(zip(prompts, lengths, strict=True)):
+        example = next(iter(self._blocks.values())).states
+        states = example.new_zeros(len(requests), width, sum(sizes))
+        for slot, (request, length) in enumerate(zip(requests, lengths, strict=True)):
             if length:
-                blocks = self._first_blocks(token_ids, length)
+                blocks = self._first_blocks(request, length)
                 states[slot, -length:] = torch.cat([block.states for block in blocks])[:length]
         parts = zip(states.split(sizes, dim=-1), self._shapes, strict=True)
         tensors = (part.unflatten(-1, shape).transpose(1, 2).to(device) for part, shape in parts)
         # Zipping one iterator with itself pairs each layer's keys with its values.
         return DynamicCache(zip(tensors, tensors, strict=True))
 
-    def choices(self, token_ids: Sequence[int], length: int) -> list[Array]:
+    def choices(self, request: Request, length: int) -> list[Array]:
         """Return the recorded experts of that many first tokens, in one array or in none."""
         arrays = [
             block.choices
-            for block in self._first_blocks(token_ids, length)
+            for block in self._first_blocks(request, length)
             if block.choices is not None
         ]
         return [np.concatenate(arrays)[:length]] if arrays else []
 
-    def _first_blocks(self, token_ids: Sequence[int], length: int) -> list[Block]:
+    def _first_blocks(self, request: Request, length: int) -> list[Block]:
         return [
             self._blocks[key]
-            for key in itertools.islice(_block_keys(token_ids), -(-length // BLOCK_TOKENS))
+            for key in itertools.islice(_block_keys(request), -(-length // BLOCK_TOKENS))
         ]
 
 
-def _block_keys(token_ids: Sequence[int]) -> Iterator[bytes]:
-    """Yield a hash of the tokens up to the end of each whole block."""
-    tokens, digest = np.array(token_ids, dtype=np.int32), hashlib.blake2b(digest_size=16)
+def _block_keys(request: Request, length: int | None = None) -> Iterator[bytes]:
+    """Yield a hash of the adapter and the prompt up to the end of each whole block."""
+    tokens = np.array(request.prompt_ids[:length], dtype=np.int32)
+    adapter = hashlib.blake2b(os.fsencode(request.sampling.adapter or "")).digest()
+    digest = hashlib.blake2b(adapter, digest_size=16)
     for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
         digest.update(tokens[end - BLOCK_TOKENS : end].tobytes())
         yield digest.digest()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rollout.engines.base import Sampling
 from rollout.engines.bitmaps import is_left_out, kept_bitmaps
+from rollout.engines.low_rank import rows_by_key
 from rollout.engines.running import RunningRequest
 from rollout.kept_sets import encode_sets
 from rollout.transfer import to_device
@@ -16,10 +17,9 @@ from rollout.transfer import to_device
 def sample_next(
     logits: Tensor, rows: Sequence[RunningRequest], uniforms: Tensor, version: int
 ) -> Tensor:
-    """Add a token to each of these requests, which share one `Sampling`, and return the tokens."""
-    tokens, log_probs = sample_tokens(
-        _constrained(logits, rows), rows[0].request.sampling, uniforms
-    )
+    """Add a token to each of these requests, and return the tokens."""
+    samplings = [row.request.sampling for row in rows]
+    tokens, log_probs = _sample_each(_constrained(logits, rows), samplings, uniforms)
     chosen = log_probs.gather(-1, tokens[:, None])[:, 0]
     for row, token, log_prob in zip(rows, tokens.tolist(), chosen.tolist(), strict=True):
         row.add_token(token, log_prob, version)
@@ -28,6 +28,23 @@ def sample_next(
     _record_kept_sets(log_probs, rows)
     _record_top_log_probs(log_probs, rows)
     return tokens
+
+
+def _sample_each(
+    logits: Tensor, samplings: list[Sampling], uniforms: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Do what `sample_tokens` does, with a `Sampling` for each row."""
+    kinds = [(sampling.temperature, sampling.top_p, sampling.top_k) for sampling in samplings]
+    sampling_of = dict(zip(kinds, samplings, strict=True))
+    if len(sampling_of) == 1:
+        return sample_tokens(logits, samplings[0], uniforms)
+    tokens = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
+    log_probs = torch.empty_like(logits, dtype=torch.float32)
+    uniforms = uniforms.to(logits.device)
+    for kind, rows in rows_by_key(kinds, logits.device).items():
+        drawn = sample_tokens(logits[rows], sampling_of[kind], uniforms[rows])
+        tokens[rows], log_probs[rows] = drawn
+    return tokens, log_probs
 
 
 def sample_tokens(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[Tensor, Tensor]:

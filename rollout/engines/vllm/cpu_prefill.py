@@ -12,18 +12,23 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.linear import LinearBase
 
 from rollout.batch import Array
+from rollout.engines.vllm.cpu_lora import CpuLora
 
 
-def share_prefills(runner: Any) -> None:
+def share_prefills(runner: Any, lora: CpuLora | None) -> None:
     """Wrap the model runner's forward pass."""
     forward = runner._model_forward
-    layers = [layer for layer in runner.get_model().modules() if isinstance(layer, LinearBase)]
+    modules = list(runner.get_model().modules())
+    # A wrapper for LoRA runs in the place of its layer.
+    wrappers = {one.base_layer: one for one in modules if isinstance(one, BaseLayerWithLoRA)}
+    layers = [wrappers.get(layer, layer) for layer in modules if isinstance(layer, LinearBase)]
 
     def forward_once_per_prompt(**inputs: Any) -> Any:
-        with _computing_once(layers, _first_occurrences(runner)):
+        with _computing_once(layers, _first_occurrences(runner), lora):
             return forward(**inputs)
 
     runner._model_forward = forward_once_per_prompt
@@ -49,6 +54,7 @@ def _first_occurrences(runner: Any) -> Array:
             first_full_block = request.block_ids[0][:-1][:1]
             context = (
                 batch.token_ids_cpu[row, : cached[row] + end - start].tobytes(),
+                batch.request_lora_mapping[row],
                 *first_full_block,
             )
             sources[start:end] += ends.setdefault(context, end) - end
@@ -56,7 +62,9 @@ def _first_occurrences(runner: Any) -> Array:
 
 
 @contextmanager
-def _computing_once(layers: list[nn.Module], sources: Array) -> Iterator[None]:
+def _computing_once(
+    layers: list[nn.Module], sources: Array, lora: CpuLora | None
+) -> Iterator[None]:
     """Make the layers compute only the tokens in `sources`, and copy the results to the others."""
     distinct, copies = map(torch.from_numpy, np.unique(sources, return_inverse=True))
     is_reduced = False
@@ -74,6 +82,8 @@ def _computing_once(layers: list[nn.Module], sources: Array) -> Iterator[None]:
         return output[0].index_select(0, copies), *output[1:]
 
     with ExitStack() as hooks:
+        if lora and len(distinct) < len(copies):
+            hooks.enter_context(lora.accepting_only(distinct.tolist()))
         for layer in layers if len(distinct) < len(copies) else ():
             hooks.enter_context(layer.register_forward_pre_hook(reduce))
             hooks.enter_context(layer.register_forward_hook(expand))

@@ -1,4 +1,4 @@
-"""vLLM's CPU worker, with sleep, a cheaper sampler and norm, and one prefill for each prompt."""
+"""vLLM's CPU worker, with sleep, cheaper operations, and one prefill for each prompt."""
 
 import ctypes
 import functools
@@ -10,6 +10,7 @@ from torch import Tensor
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from rollout.engines.vllm.cpu_lora import CpuLora
 from rollout.engines.vllm.cpu_prefill import share_prefills
 from rollout.engines.vllm.cpu_sampler import use_inverse_cdf
 
@@ -23,7 +24,10 @@ class CpuWorker(CPUWorker):
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
         use_inverse_cdf(self.model_runner.sampler)
-        share_prefills(self.model_runner)
+        lora = None
+        if self.vllm_config.lora_config:
+            lora = CpuLora(self.model_runner.lora_manager._adapter_manager)
+        share_prefills(self.model_runner, lora)
         for layer in self.get_model().modules():
             if type(layer) is RMSNorm and layer.has_weight and not layer.variance_size_override:
                 layer.forward = functools.partial(_add_and_normalize, layer)

@@ -14,10 +14,12 @@ from vllm.v1.core.sched.interface import PauseState
 
 from config.errors import first_line
 from config.log import log
+from rollout.engines.adapters import Updates
 from rollout.engines.base import Completion, Part, Request, require_weights
 from rollout.engines.grammars import Grammars, Guide
 from rollout.engines.running import RunningRequest
 from rollout.engines.vllm import cpu as vllm_cpu
+from rollout.engines.vllm.adapters import VllmAdapters
 from rollout.engines.vllm.arguments import obstacle_to_kept_sets
 from rollout.engines.vllm.block_hashes import quick_hasher
 from rollout.engines.vllm.guides import attach_guide
@@ -76,6 +78,8 @@ class VllmEngine:
             self._core.scheduler.aux_output_connector = None
         self._obstacle = obstacle_to_kept_sets(arguments)
         self._image_inputs = VllmImageInputs(spec.images, arguments["dtype"])
+        self._runner = self._core.model_executor.driver_worker.model_runner
+        self._adapters = VllmAdapters(self._runner, spec) if arguments.get("enable_lora") else None
 
     def add(self, request: Request) -> None:
         require_weights(self)
@@ -100,8 +104,12 @@ class VllmEngine:
         # Requests that run through a load keep their blocks, and the salt hides those from all
         # later requests.
         prompt["cache_salt"] = str(self._loads)
+        lora = None
+        if sampling.adapter is not None:
+            lora = self._require_adapters().requests[sampling.adapter]
+            prompt["cache_salt"] += f"/{lora.lora_int_id}"
         processed = self._engine.input_processor.process_inputs(
-            "", prompt, parameters, supported_tasks=("generate",)
+            "", prompt, parameters, supported_tasks=("generate",), lora_request=lora
         )
         state = RunningRequest(request, self._guide(request))
         # A refused request runs one step without its constraint, and then ends with its error.
@@ -111,6 +119,12 @@ class VllmEngine:
         # The scheduler has its own object for the request only now.
         if state.guide and not state.error:
             attach_guide(self._core.scheduler, processed.request_id, state.guide)
+
+    def add_adapter(self, name: str, updates: Updates) -> None:
+        self._require_adapters().add(name, updates)
+
+    def remove_adapter(self, name: str) -> None:
+        self._require_adapters().remove(name)
 
     def step(self) -> list[Completion]:
         if not self._outputs.request_states:
@@ -158,6 +172,8 @@ class VllmEngine:
 
     def wake(self, part: Part) -> None:
         awake = self._engine.wake_up([part])
+        if part == "weights" and self._adapters:
+            self._adapters.reset()
         if part == "kv_cache" and not awake:
             raise RuntimeError("vLLM is still asleep after both of its parts were woken.")
 
@@ -172,7 +188,12 @@ class VllmEngine:
             self._client.shutdown()
         except Exception as error:  # The run's own result or error matters more.
             log.warning("warning: vLLM did not shut down cleanly: %s", first_line(error))
-        del self._engine, self._client, self._core
+        del self._engine, self._client, self._core, self._runner, self._adapters
+
+    def _require_adapters(self) -> VllmAdapters:
+        if not self._adapters:
+            raise RuntimeError("An engine that was built without slots cannot run an adapter.")
+        return self._adapters
 
     def _guide(self, request: Request) -> Guide | None:
         if request.constraint and self._obstacle:
@@ -180,9 +201,8 @@ class VllmEngine:
         return self._grammars.guide(request)
 
     def _step_core(self) -> tuple[list[Any], int]:
-        runner = self._core.model_executor.driver_worker.model_runner
         recording = (
-            returning_kept_sets(runner) if self._outputs.needing_kept_sets else nullcontext()
+            returning_kept_sets(self._runner) if self._outputs.needing_kept_sets else nullcontext()
         )
         with self._eager_on_cpu(), recording:
             return self._client.get_output().outputs, require_weights(self)

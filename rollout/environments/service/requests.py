@@ -50,7 +50,7 @@ class EnvironmentRequests:
         self._sampling = sampling
         self._stream = stream
         self._tokenizer = tokenizer
-        self._queues: dict[tuple[str, Sampling], _Queue] = {}
+        self._queues: dict[tuple[str, Sampling | None], _Queue] = {}
         self._of_episode: dict[int, _Queue] = {}
         self._of_request: dict[int, _Queue] = {}
         self._ended: list[int] = []
@@ -129,10 +129,13 @@ class EnvironmentRequests:
                 queue.refill()
 
     def _queue_for(self, episode: Episode) -> _Queue:
-        name, sampling = key = episode.prompt.environment, episode.sampling or self._sampling
+        name, sampling = episode.prompt.environment, episode.sampling or self._sampling
+        service = self._services.get(name)
+        # Single turns carry their own sampling, so one queue serves any number of them.
+        key = name, sampling if service else None
         if key not in self._queues:
-            source: RequestSource = SingleTurnRequests(sampling, self._stream)
-            if service := self._services.get(name):
+            source: RequestSource = SingleTurnRequests(self._sampling, self._stream)
+            if service:
                 first_id = FIRST_AGENT_REQUEST + REQUESTS_PER_SERVICE * len(self._queues)
                 source = service.open(sampling, self._stream, first_id)
             self._queues[key] = _Queue(source, episode.most_at_once or math.inf)
