@@ -103,7 +103,7 @@ class Episode:
     most_at_once: int | None = None
     """How many of its environment's episodes a replica may run at once."""
     seed: int | None = None
-    """For a single turn, what its random numbers follow from, in place of the stream and its id."""
+    """For a single turn, a seed with which neither its id nor a pause changes the response."""
     stop: tuple[str, ...] = ()
     """For a single turn, texts that end the response."""
 
@@ -173,6 +173,7 @@ class SingleTurnRequests:
                 top_log_probs=sampling.top_log_probs,
                 seed_stream=f"{stream}/{number}",
                 stop=episode.stop,
+                keeps_seed=episode.seed is not None,
             )
             self._top_counts[episode.id] = request.top_log_probs
             self._changes.added.append((request, episode.earlier))

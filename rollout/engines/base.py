@@ -64,6 +64,12 @@ class Request:
     """How many of the likeliest tokens to report at each position, up to `MAX_TOP_LOG_PROBS`."""
     resumed_tokens: int = 0
     """How many of the last `prompt_ids` it sampled before a pause. Its constraint covers them."""
+    keeps_seed: bool = False
+    """Whether it keeps its seed after a pause. The engine then skips the numbers it has drawn."""
+
+    def seed_after(self, tokens: int) -> int:
+        """Return a new seed with which to go on after this many tokens."""
+        return seed_of(f"{self.seed_stream}/{tokens}")
 
     @property
     def needs_kept_sets(self) -> bool:

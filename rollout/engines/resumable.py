@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from rollout.batch import Array, Finish
-from rollout.engines.base import Completion, Engine, Request, require_weights, seed_of
+from rollout.engines.base import Completion, Engine, Request, require_weights
 from rollout.engines.stop_texts import Decode, StopTexts
 
 
@@ -137,11 +137,11 @@ class ResumableRequests:
         request, sampled = self._requests[request_id], self.so_far[request_id].token_ids
         if not sampled:
             return request
-        # With its first seed, the request would draw the same random numbers again.
+        # The request must not draw the same random numbers again.
         return replace(
             request,
             prompt_ids=(*request.prompt_ids, *sampled),
-            seed=seed_of(f"{request.seed_stream}/{len(sampled)}"),
+            seed=request.seed if request.keeps_seed else request.seed_after(len(sampled)),
             used_tokens=request.used_tokens + len(sampled),
             resumed_tokens=len(sampled),
         )

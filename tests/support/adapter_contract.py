@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from rollout.engines.base import Request, Sampling
 from rollout.engines.resumable import RequestChanges, ResumableRequests
 from rollout.engines.settings import AdapterLimits
-from tests.support.engine_contract import LONG_PROMPT, complete
+from tests.support.engine_contract import LONG_PROMPT
 from tests.support.models import stock_model
 
 LIMITS = AdapterLimits(most_at_once=3, max_rank=12)
@@ -82,7 +82,7 @@ def check_adapters(worker, root):
     worker.sync_weights()
     engine, folder = worker.generation.engine, worker.training.roles["actor"].folder()
     requests = mixed_requests(root)
-    together = complete(engine, *requests)
+    together = run(engine, *requests)
     for request, done in list(zip(requests, together, strict=True))[5:]:
         expected = peft_log_probs(stock_model(folder), request, done.token_ids)
         assert done.log_probs == pytest.approx(expected, abs=1e-3)
@@ -135,13 +135,11 @@ def check_adapters(worker, root):
     assert_the_same(run(engine, *requests))
 
     resumable, paused = ResumableRequests(engine), {}
-    resumable.apply(RequestChanges([(request, None) for request in requests], []))
+    resumable.apply(RequestChanges([(replace(one, keeps_seed=True), None) for one in requests], []))
     while len(resumable):
         paused |= {done.id: done for _ in range(3) for done in resumable.step()}
         resumable.pause()
-    for request in requests[:5]:
-        expected = peft_log_probs(stock_model(folder), request, paused[request.id].token_ids)
-        assert paused[request.id].log_probs == pytest.approx(expected, abs=1e-3)
+    assert_the_same([paused[request.id] for request in requests])
     return True
 
 

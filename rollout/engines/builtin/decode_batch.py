@@ -29,6 +29,8 @@ class _Row(RunningRequest):
     def __init__(self, request: Request, grammars: Grammars | None) -> None:
         super().__init__(request, grammars.guide(request) if grammars else None)
         self.random = random.Random(request.seed)
+        for _ in range(request.resumed_tokens if request.keeps_seed else 0):
+            self.random.random()
 
     @property
     def finish(self) -> Finish | None:

@@ -5,18 +5,30 @@ ignore the layers that it cannot adapt.
 """
 
 import itertools
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.lora_weights import LoRALayerWeights
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import parse_fine_tuned_lora_name
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from config.errors import UserError
 from config.schema import ROLLOUT
 from rollout.engines.adapters import Updates
 from rollout.models.meta_model import text_only_name
 from rollout.models.specs import ModelSpec
+
+
+def zeroing_new_blocks() -> AbstractContextManager[object]:
+    """Make an engine that is built within this context zero each block that it hands out.
+
+    Attention gives the unused end of a block a weight of 0. That does not hide a NaN which a
+    diverged adapter has left there.
+    """
+    return patch.object(KVCacheConfig, "needs_kv_cache_zeroing", True)
 
 
 class VllmAdapters:

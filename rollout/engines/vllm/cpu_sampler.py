@@ -13,11 +13,28 @@ from rollout.engines.builtin.sampling import draw
 # A cumulative sum is serial, so the draw picks a block of the vocabulary first, and then a token in
 # that block.
 BLOCK_TOKENS = 256
+DRAWN_TOKENS = "drawn_tokens"
+"""The extra argument that says for how many tokens a request has used its seed before a pause."""
 
 
 def use_inverse_cdf(sampler: Any) -> None:
     sampler.topk_topp_sampler.forward = sample
     sampler.gather_logprobs = _sampled_log_probs
+
+
+def skip_drawn_numbers(runner: Any) -> None:
+    """Let the generator of a request with `DRAWN_TOKENS` go on from where a pause left it."""
+    update_states = runner._update_states
+
+    def update_and_skip(scheduled: Any) -> Any:
+        result = update_states(scheduled)
+        for new in scheduled.scheduled_new_reqs:
+            drawn = (new.sampling_params.extra_args or {}).get(DRAWN_TOKENS)
+            if drawn and (generator := runner.requests[new.req_id].generator):
+                torch.rand(drawn, 2, dtype=torch.float64, generator=generator)
+        return result
+
+    runner._update_states = update_and_skip
 
 
 def sample(

@@ -12,7 +12,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from rollout.engines.vllm.cpu_lora import CpuLora
 from rollout.engines.vllm.cpu_prefill import share_prefills
-from rollout.engines.vllm.cpu_sampler import use_inverse_cdf
+from rollout.engines.vllm.cpu_sampler import skip_drawn_numbers, use_inverse_cdf
 
 # The fused norm takes only rows that fill whole vectors.
 VECTOR_ELEMENTS = 32
@@ -24,9 +24,12 @@ class CpuWorker(CPUWorker):
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
         use_inverse_cdf(self.model_runner.sampler)
+        skip_drawn_numbers(self.model_runner)
         lora = None
         if self.vllm_config.lora_config:
             lora = CpuLora(self.model_runner.lora_manager._adapter_manager)
+            if not self.model_config.is_hybrid:  # vLLM's own leaves out sliding windows.
+                self.model_runner._zero_block_ids = self._zero_blocks
         share_prefills(self.model_runner, lora)
         for layer in self.get_model().modules():
             if type(layer) is RMSNorm and layer.has_weight and not layer.variance_size_override:
@@ -45,6 +48,10 @@ class CpuWorker(CPUWorker):
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         """Do nothing, since a page of the cache comes back when it is next written."""
+
+    def _zero_blocks(self, block_ids: list[int]) -> None:
+        for cache in self.model_runner.kv_caches:
+            cache[block_ids] = 0
 
 
 def _add_and_normalize(norm: Any, x: Tensor, residual: Tensor | None = None) -> Any:

@@ -19,9 +19,10 @@ from rollout.engines.base import Completion, Part, Request, require_weights
 from rollout.engines.grammars import Grammars, Guide
 from rollout.engines.running import RunningRequest
 from rollout.engines.vllm import cpu as vllm_cpu
-from rollout.engines.vllm.adapters import VllmAdapters
+from rollout.engines.vllm.adapters import VllmAdapters, zeroing_new_blocks
 from rollout.engines.vllm.arguments import obstacle_to_kept_sets
 from rollout.engines.vllm.block_hashes import quick_hasher
+from rollout.engines.vllm.cpu_sampler import DRAWN_TOKENS
 from rollout.engines.vllm.guides import attach_guide
 from rollout.engines.vllm.images import VllmImageInputs
 from rollout.engines.vllm.kept_sets import returning_kept_sets
@@ -47,6 +48,7 @@ class VllmEngine:
         self.version: int | None = None
         self._on_cpu, arguments = device.type == "cpu", dict(arguments)
         records_by_hand = self._on_cpu and arguments.pop("enable_return_routed_experts", False)
+        has_slots = arguments.get("enable_lora", False)
         if not self._on_cpu:
             avoid_kernels_that_need_nvcc()
         # vLLM seeds torch and sets this precision for the whole process, which the trainer shares.
@@ -54,6 +56,7 @@ class VllmEngine:
         with (
             torch.random.fork_rng(devices=[] if self._on_cpu else [device]),
             vllm_cpu.without_shared_memory() if self._on_cpu else nullcontext(),
+            zeroing_new_blocks() if has_slots else nullcontext(),
             self._eager_on_cpu(),
         ):
             self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
@@ -79,7 +82,7 @@ class VllmEngine:
         self._obstacle = obstacle_to_kept_sets(arguments)
         self._image_inputs = VllmImageInputs(spec.images, arguments["dtype"])
         self._runner = self._core.model_executor.driver_worker.model_runner
-        self._adapters = VllmAdapters(self._runner, spec) if arguments.get("enable_lora") else None
+        self._adapters = VllmAdapters(self._runner, spec) if has_slots else None
 
     def add(self, request: Request) -> None:
         require_weights(self)
@@ -89,7 +92,7 @@ class VllmEngine:
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
-            seed=request.seed,
+            **self._seed_arguments(request),
             stop_token_ids=list(sampling.stop_ids),
             ignore_eos=True,  # Otherwise vLLM would add stop ids of its own.
             logprobs=request.top_log_probs,
@@ -194,6 +197,15 @@ class VllmEngine:
         if not self._adapters:
             raise RuntimeError("An engine that was built without slots cannot run an adapter.")
         return self._adapters
+
+    def _seed_arguments(self, request: Request) -> dict[str, Any]:
+        """Seed a request so that it draws none of its random numbers twice."""
+        is_going_on = request.keeps_seed and request.resumed_tokens
+        if not is_going_on or self._runner.vllm_config.use_v2_model_runner:
+            return {"seed": request.seed}  # That runner draws by the token's position.
+        if self._on_cpu:
+            return {"seed": request.seed, "extra_args": {DRAWN_TOKENS: request.resumed_tokens}}
+        return {"seed": request.seed_after(request.resumed_tokens)}
 
     def _guide(self, request: Request) -> Guide | None:
         if request.constraint and self._obstacle:
