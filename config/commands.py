@@ -1,15 +1,21 @@
-"""The training commands, each with the defaults that it changes and the keys that it refuses.
+"""The commands, each with the defaults that it changes and the keys that it refuses.
 
-All but `ppo` learn from given rows, and spell their keys as verl's SFT trainers do.
+`sft`, `dpo` and `rm` learn from given rows, and spell their keys as verl's SFT trainers do.
 """
 
 import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from config.compat.sft_names import DEFAULTS, OLD_TRAINERS_DEFAULTS, RL_ONLY, sft_name
-from config.key_patterns import matches
-from config.schema import ACTOR, SETTINGS
+from config.compat.sft_names import (
+    DEFAULTS,
+    OLD_TRAINERS_DEFAULTS,
+    RL_ONLY,
+    from_sft_name,
+    sft_name,
+)
+from config.key_patterns import matches, renamed
+from config.schema import ACTOR, MODE, MODEL, ROLLOUT, SETTINGS
 from config.schema.fields import Setting
 
 RATE = f"{ACTOR}.optim.lr"
@@ -29,6 +35,19 @@ PREFERENCE_DEFAULTS = DEFAULTS | {
     "data.train_batch_size": 64,
     "trainer.total_epochs": 1,
 }
+SESSION_ONLY = ["session.*"]
+MICRO_BATCH = "{max_token_len_per_gpu,micro_batch_size_per_gpu,use_dynamic_bsz}"
+OF_SESSIONS = [
+    "{session.*,ray_kwargs.*,actor_rollout_ref.nccl_timeout}",
+    f"{MODEL}.{{path,trust_remote_code,override_config,enable_*,lora_*,load_in_4bit,custom_*}}",
+    f"{ACTOR}.{{fsdp_config.*,ppo_{MICRO_BATCH},use_dynamic_bsz}}",
+    f"{ROLLOUT}.{{name,max_model_len,nnodes,n_gpus_per_node,checkpoint_engine.*,*_parallel_size}}",
+    f"{ROLLOUT}.{{gpu_memory_utilization,max_num_*,enforce_eager,enable_*,free_cache_engine}}",
+    f"{ROLLOUT}.{{engine_kwargs.*,quantization,log_prob_{MICRO_BATCH}}}",
+    "trainer.{device,launcher,nnodes,n_gpus_per_node,v1.trainer_mode,precision,gpu_memory_gb,seed}",
+    "trainer.{default_local_dir,model_check,max_restarts,ray_*,{probe,load,stall}_timeout_s}",
+]
+SHORT_NAMES = {"model": MODEL, "actor": ACTOR, "rollout": ROLLOUT}
 
 
 @dataclass(frozen=True)
@@ -39,7 +58,7 @@ class Command:
     run_name: str
     """What messages call one of its runs."""
     refused: list[str]
-    """The patterns of the settings that it does not read."""
+    """The patterns of the settings that it does not read, besides a session's."""
     defaults: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -57,13 +76,19 @@ class Command:
         return {RATE: round(self.defaults[RATE] * LORA_RATE_FACTOR, 12)}
 
     def reads(self, key: str) -> bool:
-        return not matches(key, self.refused)
+        return not matches(key, [*self.refused, *SESSION_ONLY])
+
+    def setting_of(self, spelling: str) -> str:
+        """Return the RL trainer's name for one of its keys."""
+        return from_sft_name(spelling) if self.is_supervised else spelling
 
     def spelling(self, key: str) -> str:
         return sft_name(key) if self.is_supervised else key
 
     def refusal(self, key: str, spelling: str) -> str:
         """Say why it takes no value for a setting that it does not read."""
+        if matches(key, SESSION_ONLY):
+            return f"{spelling} is a setting of sessions, not of `tandem {self.name}`. Remove it."
         if matches(key, RL_ONLY):
             reader = "SFT" if self.name == "sft" else f"`tandem {self.name}`"
             return f"{spelling} is an RL setting, which {reader} does not read. Remove it."
@@ -96,6 +121,39 @@ class Command:
         return own
 
 
+@dataclass(frozen=True)
+class SessionCommand(Command):
+    """A command that starts workers for someone else's loop. It reads few keys, by short names."""
+
+    read: list[str] = field(default_factory=list)
+    """The patterns of the settings that it reads, unless they are refused."""
+
+    @property
+    def is_supervised(self) -> bool:
+        return False
+
+    def reads(self, key: str) -> bool:
+        return matches(key, self.read) and not matches(key, self.refused)
+
+    def setting_of(self, spelling: str) -> str:
+        return renamed(spelling, SHORT_NAMES.items())
+
+    def spelling(self, key: str) -> str:
+        return renamed(key, ((full, short) for short, full in SHORT_NAMES.items()))
+
+    def refusal(self, key: str, spelling: str) -> str:
+        return (
+            f"{spelling} is not read by {self.run_name}, whose calls bring their own data, loss, "
+            "optimizer and sampling. Remove it."
+        )
+
+
+# In an asynchronous mode, the engines take new requests as they run.
+SESSION_DEFAULTS = {MODE: "colocate_async", "algorithm.adv_estimator": "grpo"}
+SESSIONS = {
+    command.name: command
+    for command in (SessionCommand("session", "a session", [], SESSION_DEFAULTS, OF_SESSIONS),)
+}
 COMMANDS = {
     command.name: command
     for command in (

@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from config.checks.conflicts import conflicts
 from config.command_line import ROOT_CONFIG, sweep, written_keys
-from config.commands import COMMANDS, PREFERENCE_COLUMNS, Command
+from config.commands import COMMANDS, PREFERENCE_COLUMNS, SESSIONS, Command
 from config.compat.async_names import ASYNC_KEYS, BATCH, is_fully_async, translate_async
 from config.compat.easyr1 import is_easyr1
 from config.compat.older_names import (
@@ -24,7 +24,6 @@ from config.compat.older_names import (
     translate_values,
 )
 from config.compat.precision import DTYPE_KEYS, translate_dtypes
-from config.compat.sft_names import from_sft_name
 from config.compat.verl_keys import listed_keys, refusals, why_it_cannot_matter
 from config.environments import interpret_environments
 from config.errors import UserError, first_line, raise_problems
@@ -82,12 +81,14 @@ def interpret(written: dict[str, Any], entry: str = "ppo") -> tuple[Config, list
     A setting with an invalid value keeps its default, so that the remaining problems can still be
     found.
     """
+    if entry in SESSIONS:
+        return _interpret_run(written, SESSIONS[entry])
     return interpret_environments(written, partial(_interpret_run, command=COMMANDS[entry]))
 
 
 def _interpret_run(written: dict[str, Any], command: Command) -> tuple[Config, list[str]]:
     supervised = command.is_supervised
-    rl_names = {key: from_sft_name(key) if supervised else key for key in written}
+    rl_names = {key: command.setting_of(key) for key in written}
     written = {
         key: value for key, value in written.items() if not is_placeholder(rl_names[key], value)
     }
@@ -103,7 +104,7 @@ def _interpret_run(written: dict[str, Any], command: Command) -> tuple[Config, l
     problems = []
     for key in [key for key in given if key in SETTINGS and not command.reads(key)]:
         problems.append(command.refusal(key, given.pop(key)))
-    defaults = command.defaults_for(written) if supervised else _rl_defaults(written)
+    defaults = command.defaults_for(written) | ({} if supervised else _rl_defaults(written))
     tree = _interpolation_tree(defaults, written, given, accepted)
 
     def resolved(key: str) -> Any:

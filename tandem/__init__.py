@@ -7,15 +7,21 @@ from tandem.calls import dpo, evaluate, rm, sft, train
 from tandem.environment import Environment
 from tandem.errors import InfrastructureError, PolicyError, RunError, TemporaryError, UserError
 from tandem.results import Evaluation, Result
+from tandem.session import Session
+from tandem_internal.session_values import Output, Row, Sample
 from tandem_internal.step import Step
 
 __all__ = [
     "Environment",
     "Evaluation",
     "InfrastructureError",
+    "Output",
     "PolicyError",
     "Result",
+    "Row",
     "RunError",
+    "Sample",
+    "Session",
     "Step",
     "TemporaryError",
     "UserError",

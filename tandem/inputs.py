@@ -14,11 +14,10 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-import cloudpickle
-
 from tandem.environment import Data, Environment
 from tandem.errors import UserError
-from tandem_internal.paths import ENVIRONMENT_NAME, SHADOWABLE_PACKAGES, TANDEM_ROOT
+from tandem.pickling import pickled
+from tandem_internal.paths import ENVIRONMENT_NAME
 
 Settings = Sequence[str] | Mapping[str, Any] | str | os.PathLike[str]
 """A list of overrides and flags, a dict with nested or dotted keys, or the path of a YAML file."""
@@ -140,21 +139,7 @@ class Inputs:
 
     def _code_file(self, name: str, objects: Mapping[str, Any]) -> Path:
         """Write a Python file that defines these objects when it is imported."""
-        # Tandem's processes have packages of these names, so the caller's travel with the code.
-        names = set(SHADOWABLE_PACKAGES) - cloudpickle.list_registry_pickle_by_value()
-        own_modules = list(filter(_is_callers, map(sys.modules.get, names)))
-        try:
-            for module in own_modules:
-                cloudpickle.register_pickle_by_value(module)
-            code = base64.b64encode(cloudpickle.dumps(objects)).decode()
-        except Exception as error:  # Whatever the functions refer to decides how this fails.
-            raise UserError(
-                f"{name} cannot be sent to another process: {error}. Create what cannot be "
-                "pickled, such as a client or a lock, inside the function."
-            ) from None
-        finally:
-            for module in own_modules:
-                cloudpickle.unregister_pickle_by_value(module)
+        code = base64.b64encode(pickled(objects, name)).decode()
         path = [str(Path(folder).absolute()) for folder in sys.path]
         (file := self._folder / f"{name}.py").write_text(
             LOADER.format(digest=_source_digest(objects.values()), path=path, code=code),
@@ -218,13 +203,6 @@ def _code_text(code: CodeType) -> str:
         for one in code.co_consts
     )
     return f"{code.co_code.hex()} {code.co_names} {' '.join(constants)}"
-
-
-def _is_callers(module: Any) -> bool:
-    file = getattr(module, "__file__", None)
-    return (
-        bool(file) and Path(file or "").resolve() != TANDEM_ROOT / module.__name__ / "__init__.py"
-    )
 
 
 def _rows_of(name: str, data: Data) -> Iterable[Any]:

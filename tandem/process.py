@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
@@ -51,29 +52,24 @@ def run_command(
             return result
         case (kind, message):
             raise ERRORS[kind](message)
-    raise RunError(
-        f"Tandem's process ended with the status {child.process.returncode}. It may have run out "
-        "of memory."
-    )
+    raise child.unexplained_end()
 
 
-class _Command(Child):
-    """The command's process.
+class CommandProcess(Child, ABC):
+    """One of Tandem's processes, whose output is shown as the caller's.
 
-    Ctrl-C reaches only the caller. There is no keeper, since a run saves itself if its caller dies.
+    Ctrl-C reaches only the caller. There is no keeper, since the process ends by itself, and saves
+    first, if its caller dies.
     """
 
-    def __init__(self, callbacks: Sequence[Callback]) -> None:
-        self.outcome: tuple[str, Any] | None = None
-        self.callback_error: BaseException | None = None
-        self._callbacks = callbacks
+    def __init__(self, module: str) -> None:
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         # On a terminal the command draws its bars itself. A notebook shows only what is written to
         # `sys.stdout`.
         is_terminal = sys.stdout is sys.__stdout__ and os.isatty(1) and os.isatty(2)
         piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         streams: dict[str, Any] = {"stdin": None} if is_terminal else piped
-        super().__init__("trainer.python_call", is_kept=False, is_trusted=True, **streams)
+        super().__init__(module, is_kept=False, is_trusted=True, **streams)
         self._sources: list[Any] = [self.channel, *filter(None, [self.process.stdout])]
 
     def serve(self) -> None:
@@ -90,6 +86,39 @@ class _Command(Child):
                 if not (self._receive() if source is self.channel else self._forward_output()):
                     self._sources.remove(source)
 
+    def close(self) -> None:
+        self.channel.close()
+        if self.process.stdout:
+            self.process.stdout.close()
+
+    def unexplained_end(self) -> RunError:
+        return RunError(
+            f"Tandem's process ended with the status {self.process.returncode}. It may have run "
+            "out of memory."
+        )
+
+    def _forward_output(self) -> bool:
+        assert self.process.stdout
+        chunk = os.read(self.process.stdout.fileno(), 2**16)
+        # The caller's output may be ASCII, which is no reason to end a run.
+        with suppress(UnicodeEncodeError):
+            print(self._decode(chunk), end="", flush=True)
+        return bool(chunk)
+
+    @abstractmethod
+    def _receive(self) -> bool:
+        """Read one message, and return whether more may come."""
+
+
+class _Command(CommandProcess):
+    """The process of a command, which may call back after each step."""
+
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        super().__init__("trainer.python_call")
+        self.outcome: tuple[str, Any] | None = None
+        self.callback_error: BaseException | None = None
+        self._callbacks = callbacks
+
     def stop(self) -> None:
         """Have the run save and stop. A second interruption ends it without saving."""
         self._callbacks = ()
@@ -103,19 +132,6 @@ class _Command(Child):
         except KeyboardInterrupt:
             self.process.send_signal(signal.SIGINT)
             self.serve()
-
-    def close(self) -> None:
-        self.channel.close()
-        if self.process.stdout:
-            self.process.stdout.close()
-
-    def _forward_output(self) -> bool:
-        assert self.process.stdout
-        chunk = os.read(self.process.stdout.fileno(), 2**16)
-        # The caller's output may be ASCII, which is no reason to end a run.
-        with suppress(UnicodeEncodeError):
-            print(self._decode(chunk), end="", flush=True)
-        return bool(chunk)
 
     def _receive(self) -> bool:
         try:

@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
 Tokens = Sequence[int] | Array
+MAIN = "main"
+"""The name of the policy that a session itself trains."""
 
 
 class AsSampled(NamedTuple):

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from config.commands import SESSIONS
 from config.compat.async_names import ASYNC_KEYS
 from config.compat.older_names import TRANSLATED_KEYS, current_name
 from config.compat.precision import DTYPE_KEYS
@@ -97,7 +98,10 @@ def looks_like_a_key(name):
 SUPERVISED_PAGES = ("sft", "preferences", "preference_data")
 
 
-def wrong_keys(text, is_about_sft=False):
+SESSION_PAGES = ("session", "serve")
+
+
+def wrong_keys(text, is_about_sft=False, is_about_sessions=False):
     """Return the keys in inline code that are abbreviated or do not exist.
 
     SFT's names count where SFT is the topic.
@@ -107,7 +111,8 @@ def wrong_keys(text, is_about_sft=False):
         code = " ".join(re.findall(r"`([^`]+)`", paragraph))
         for name in re.findall(r"(?<![^\s'+])(\.?[a-z_][a-z0-9_.]*?)(?:\.\*)?(?=[\s=]|$)", code):
             is_sft_key = (is_about_sft or "SFT" in paragraph) and key_exists(from_sft_name(name))
-            if looks_like_a_key(name) and not (key_exists(name) or is_sft_key):
+            is_short_key = is_about_sessions and key_exists(SESSIONS["session"].setting_of(name))
+            if looks_like_a_key(name) and not (key_exists(name) or is_sft_key or is_short_key):
                 wrong.append(name)
     return wrong
 
@@ -131,7 +136,8 @@ def test_abbreviated_and_unknown_keys_are_noticed():
     "page", [page for page in PAGES if page.stem != "configuration"], ids=name_of
 )
 def test_a_page_names_only_whole_keys_that_exist(page):
-    assert wrong_keys(page.read_text(), is_about_sft=page.stem in SUPERVISED_PAGES) == []
+    topics = page.stem in SUPERVISED_PAGES, page.stem in SESSION_PAGES
+    assert wrong_keys(page.read_text(), *topics) == []
 
 
 SHELL_BLOCK = re.compile(r"(?s)```sh\n(.*?)```")

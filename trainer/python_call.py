@@ -5,16 +5,13 @@ It runs a command, and tells the caller how that went.
 
 import functools
 import importlib
-import os
 import signal
-import time
-import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from config.commands import COMMANDS as TRAINING_COMMANDS
-from config.errors import RunError, TemporaryError, UserError, printable
+from config.errors import UserError
 from config.schema import Config
 from tandem_internal.channel import Channel
 from tandem_internal.keeper import PR_SET_PDEATHSIG, prctl
@@ -23,6 +20,7 @@ from tandem_internal.step import Step
 from trainer.cli import COMMANDS, run
 from trainer.monitoring.callbacks import register_callback
 from trainer.monitoring.loggers import ConsoleLogger
+from trainer.python_outcomes import failure, new_folder
 from trainer.run.command import train
 from trainer.storage.job_paths import with_persistent_paths
 from trainer.storage.run_folder import RunFolder
@@ -43,12 +41,8 @@ def _answer(caller: Channel, _: list[str]) -> None:
     outcome: tuple[str, Any]
     try:
         outcome = "done", _run(caller, command, arguments, has_callbacks)
-    except UserError as error:
-        outcome = "user", printable(str(error))
-    except RunError as error:
-        outcome = "temporary" if isinstance(error, TemporaryError) else "run", printable(str(error))
-    except Exception:
-        outcome = "run", printable(traceback.format_exc())
+    except Exception as error:
+        outcome = failure(error)
     with suppress(OSError):
         caller.send(outcome)
 
@@ -62,7 +56,7 @@ def _run(
             "--config-path."
         )
     if command == "evaluate" and not any(argument.startswith("--out") for argument in arguments):
-        arguments = [*arguments, f"--out={_new_folder('evaluation')}"]
+        arguments = [*arguments, f"--out={new_folder('evaluation')}"]
     if command not in TRAINING_COMMANDS:
         importlib.import_module(f"trainer.{COMMANDS[command][0]}").main(arguments)
         outs = [one.removeprefix("--out=") for one in arguments if one.startswith("--out=")]
@@ -75,7 +69,7 @@ def _run(
         )
         # Otherwise a second experiment would find the first one finished.
         if not config.given.keys() & FOLDER_KEYS:
-            values["trainer.default_local_dir"] = _new_folder(command)
+            values["trainer.default_local_dir"] = new_folder(command)
         return config.with_values(values)
 
     [config] = train(command, "", arguments, adjusted)
@@ -84,10 +78,6 @@ def _run(
         model for step in sorted(by_step(folder.path)) if (model := folder.model_at(step)).exists()
     ]
     return {"folder": folder.path, "model_path": models[-1] if models else None}
-
-
-def _new_folder(name: str) -> str:
-    return f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
 
 
 def _ask_caller(caller: Channel, step: Step) -> None:

@@ -12,7 +12,7 @@ from rollout.engines.adapters import AdaptableEngine, EngineWithAdapters
 from rollout.engines.base import Engine, Sampling
 from rollout.engines.builtin.engine import PREFIX_CACHE_BYTES, BuiltinEngine, Limits
 from rollout.engines.grammars import Grammars
-from rollout.engines.memory import adapter_bytes
+from rollout.engines.memory import adapter_bytes, numbers_per_rank
 from rollout.engines.resumable import RequestChanges
 from rollout.engines.settings import EngineSettings
 from rollout.engines.vllm.arguments import vllm_arguments
@@ -160,7 +160,8 @@ def _builtin_engine(
     if device.is_gpu:
         weights = sum(parameter.nbytes for parameter in meta_model.parameters())
         if settings.adapters:
-            weights += adapter_bytes(meta_model, settings.adapters, device.dtype.itemsize)
+            per_rank = numbers_per_rank(meta_model)
+            weights += adapter_bytes(per_rank, settings.adapters, device.dtype.itemsize)
         budget = settings.gpu_memory_utilization * device.capacity - weights
     limits = Limits(
         rollout.max_num_seqs,

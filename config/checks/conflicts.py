@@ -61,8 +61,6 @@ def _conflicts_of_one(config: Config) -> Iterator[str]:
     yield from workspace_conflicts(config)
     yield from library_tasks.conflicts(config)
     yield from _weight_conflicts(config)
-    yield from _expert_conflicts(config)
-    yield from _four_bit_conflicts(config)
     if (config.data.min_pixels or 0) > (config.data.max_pixels or math.inf):
         yield "data.min_pixels is above data.max_pixels. Lower it."
     batch_size = config.data.train_batch_size
@@ -81,11 +79,7 @@ def _conflicts_of_one(config: Config) -> Iterator[str]:
             )
         if len(update.optim.betas) != 2:
             yield f"{role}.optim.betas must be two numbers, such as [0.9,0.999]."
-    if trainer.launcher == "local":
-        yield from _local_conflicts(config)
-    elif devices := trainer.n_gpus_per_node:
-        yield from layout_problems(config, devices * trainer.nnodes)
-    yield from _mode_conflicts(config)
+    yield from worker_conflicts(config)
     if not config.supervised and config.context_length <= config.data.max_prompt_length:
         yield (
             f"{ROLLOUT}.max_model_len is {config.context_length} tokens, which leaves no tokens "
@@ -127,6 +121,17 @@ def _conflicts_of_one(config: Config) -> Iterator[str]:
         rejection_rules(config.correction)
     except UserError as error:
         yield from error.problems
+
+
+def worker_conflicts(config: Config) -> Iterator[str]:
+    """Yield what is wrong with the way that the models and the engines lie on the devices."""
+    yield from _expert_conflicts(config)
+    yield from _four_bit_conflicts(config)
+    if config.trainer.launcher == "local":
+        yield from _local_conflicts(config)
+    elif devices := config.trainer.n_gpus_per_node:
+        yield from layout_problems(config, devices * config.trainer.nnodes)
+    yield from _mode_conflicts(config)
 
 
 def layout_problems(config: Config, devices: int) -> Iterator[str]:

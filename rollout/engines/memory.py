@@ -21,13 +21,14 @@ def cached_numbers_per_token(architecture: Any) -> int:
     return 2 * text.num_hidden_layers * key_heads(text) * head_size(text)
 
 
-def adapter_bytes(network: Any, limits: AdapterLimits, itemsize: int) -> int:
-    """Return an upper bound on what the slots for adapters take on each of an engine's devices.
+def numbers_per_rank(network: Any) -> int:
+    """Return the size of an adapter of rank 1 on every layer of a model, which may be on meta."""
+    return sum(map(sum, adaptable_layers(network).values()))
 
-    `network` is the transformers model, which may be on the meta device.
-    """
-    numbers_per_rank = sum(map(sum, adaptable_layers(network).values()))
-    return limits.most_at_once * slot_rank(limits.max_rank) * numbers_per_rank * itemsize
+
+def adapter_bytes(per_rank: int, limits: AdapterLimits, itemsize: int) -> int:
+    """Return an upper bound on what the slots for adapters take on each of an engine's devices."""
+    return limits.most_at_once * slot_rank(limits.max_rank) * per_rank * itemsize
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from config.schema import Config, DataConfig, Mode, PolicyModelConfig, RolloutConfig
+from config.schema.session import SessionConfig
 
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.7
 
@@ -14,6 +15,12 @@ class AdapterLimits:
     most_at_once: int
     """How many are on the device. The requests of further ones wait."""
     max_rank: int
+
+    @staticmethod
+    def of(session: SessionConfig) -> "AdapterLimits | None":
+        """Return a session's limits. Only one with LoRA has a largest rank."""
+        most_at_once, max_rank = session.max_running_adapters, session.max_rank
+        return AdapterLimits(most_at_once, max_rank) if max_rank else None
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,7 @@ class EngineSettings:
             mode=config.mode,
             has_own_devices=config.has_separate_engines,
             records_experts=config.actor.router_replay.mode == "R3" and not trainer.val_only,
+            adapters=AdapterLimits.of(config.session),
         )
 
     @property

@@ -68,22 +68,29 @@ def preflight(
     tokenizer, config = inputs.tokenizer, with_images_known(config, inputs)
     roles = roles_of(config)
     sizes: dict[str, ParameterCounts] = {}
-    yield from package_findings()
-    # A cluster's nodes may have vLLM where the driver does not. They are asked later.
-    has_vllm = joins_a_cluster(config) or has_vllm_for(config.trainer.device)
-    problems = in_each_environment(config, lambda own: engine_problems(own, has_vllm))
-    yield from (Finding("engine", "fail", problem) for problem in problems)
+    yield from worker_findings(config, roles, tokenizer, sizes)
     yield from inputs.model_failures
-    if tokenizer:
-        yield from run_check("model", _model_findings(config, roles, tokenizer, sizes))
-        if config.needs_engine and engine_name(config.rollout, has_vllm) == "vllm":
-            yield from run_check("engine", _vllm_findings(config, roles[ACTOR_ROLE]))
-        yield from run_check("weights", _weight_findings(roles))
     yield from inputs.data_failures
     for name, own in config.by_environment.items():
         splits = inputs.splits.get(name)
         yield from about(own, _environment_findings(own, splits, reward_clients[name], is_launch))
     yield folder_finding(config, roles, {} if config.trainer.val_only else sizes)
+
+
+def worker_findings(
+    config: Config, roles: Roles, tokenizer: Tokenizer | None, sizes: dict[str, ParameterCounts]
+) -> Iterator[Finding]:
+    """Check the packages, the engine and the models, and store the models' `sizes`."""
+    yield from package_findings()
+    # A cluster's nodes may have vLLM where the driver does not. They are asked later.
+    has_vllm = joins_a_cluster(config) or has_vllm_for(config.trainer.device)
+    problems = in_each_environment(config, lambda own: engine_problems(own, has_vllm))
+    yield from (Finding("engine", "fail", problem) for problem in problems)
+    if tokenizer:
+        yield from run_check("model", _model_findings(config, roles, tokenizer, sizes))
+        if config.needs_engine and engine_name(config.rollout, has_vllm) == "vllm":
+            yield from run_check("engine", _vllm_findings(config, roles[ACTOR_ROLE]))
+        yield from run_check("weights", _weight_findings(roles))
 
 
 def _environment_findings(

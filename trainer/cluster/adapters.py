@@ -56,7 +56,7 @@ class AdapterPolicy(Policy):
         return self._group.save_adapter(self.key, folder, with_optimizer)
 
     def _read(self, folder: Path, with_optimizer: bool) -> None:
-        _identity_of(folder)  # It refuses pickled weights.
+        identity_of(folder)  # It refuses pickled weights.
         answers = self._group.load_adapter(key := next(_KEYS), folder, with_optimizer)
         raise_failure(answers)
         self._become(key, answers[0])
@@ -79,7 +79,7 @@ class SavedAdapters:
 
     def shape_of(self, folder: Path) -> AdapterShape:
         """Return the shape of a folder's adapter, which is read and checked only once."""
-        if not (shape := self._shapes.get(_identity_of(folder))):
+        if not (shape := self._shapes.get(identity_of(folder))):
             require_loadable(folder, with_optimizer=False)
             shape = self._layers.shape_of(self._layers.read(folder.absolute()))
         self.note(folder, shape)
@@ -87,11 +87,11 @@ class SavedAdapters:
 
     def note(self, folder: Path, shape: AdapterShape) -> None:
         """Remember that a folder is sound."""
-        _keep_as_newest(self._shapes, _identity_of(folder), shape, KNOWN_FOLDERS)
+        _keep_as_newest(self._shapes, identity_of(folder), shape, KNOWN_FOLDERS)
 
     def key_of(self, folder: Path) -> Key:
         """Return the workers' key of a folder's adapter, after loading it if they lack it."""
-        identity = _identity_of(folder)
+        identity = identity_of(folder)
         if not (adapter := self._loaded.get(identity)):
             adapter = AdapterPolicy(self._models, self)
             adapter.load(folder, with_optimizer=False)
@@ -178,7 +178,7 @@ class Adapters:
             )
 
 
-def _identity_of(folder: Path) -> Identity:
+def identity_of(folder: Path) -> Identity:
     """Return what tells an adapter's folder from any other, and from a later one in its place."""
     try:
         status = (folder / WEIGHTS_FILE).stat()

@@ -91,11 +91,15 @@ class Generator:
         batch = Batch.concat(parts)
         return batch.take(np.argsort(batch.ids)).sharing_prompt_experts()
 
-    def open(self, sampling: Sampling, stream: str) -> None:
-        """Say how the episodes given to `submit` are sampled, and name their random numbers."""
+    def open(self, sampling: Sampling, stream: str, requires_finite: bool = True) -> None:
+        """Say how the episodes given to `submit` are sampled, and name their random numbers.
+
+        Unless it `requires_finite`, the caller must look for log-probs that are NaN.
+        """
         self._rollout = Rollout(
             self._replicas, self._lose, self.settings, sampling, stream, self.settings.mode.refills
         )
+        self._rollout.requires_finite = requires_finite
 
     @property
     def is_running(self) -> bool:

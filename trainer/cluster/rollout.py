@@ -82,6 +82,8 @@ class Rollout:
         stream: str,
         refills: bool = False,
     ) -> None:
+        self.requires_finite = True
+        """Whether a log-prob that is NaN ends the rollout."""
         self._replicas = replicas
         self._lose = lose
         self._config = settings.rollout
@@ -208,7 +210,10 @@ class Rollout:
                 del share.episodes[episode_id]
             if result.paused:
                 batches.append(_with_prompts(result.paused, share))
-        return [batch for batch in batches if len(batch)]
+        batches = [batch for batch in batches if len(batch)]
+        for batch in batches if self.requires_finite else ():
+            require_finite(batch, "sampler_log_probs", "engine")
+        return batches
 
     def _require_progress(self, replica: Replica, result: SliceResult) -> None:
         """Raise if a replica answers, but its episodes do nothing.
@@ -240,9 +245,7 @@ def _with_prompts(rows: Batch, share: _Share) -> Batch:
     episodes = [share.episodes.get(episode_id) for episode_id in rows.ids.tolist()]
     prompts = {episode.prompt.group_id: episode.prompt for episode in episodes if episode}
     still_wanted = [row for row, episode in enumerate(episodes) if episode]
-    wanted = rows.with_columns(prompts=prompts).take(still_wanted)
-    require_finite(wanted, "sampler_log_probs", "engine")
-    return wanted
+    return rows.with_columns(prompts=prompts).take(still_wanted)
 
 
 def _by_group(episodes: Iterable[Episode]) -> list[list[Episode]]:

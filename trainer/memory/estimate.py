@@ -7,6 +7,8 @@ import math
 from dataclasses import dataclass
 
 from config.schema import ACTOR_ROLE, Config, FsdpConfig
+from rollout.engines.memory import adapter_bytes
+from rollout.engines.settings import AdapterLimits
 from trainer.memory.budgets import TOKEN_BUDGET, row_cap, token_budget_key
 from trainer.memory.shape import Shape
 from workers.device_worker import DeviceSpeed
@@ -267,6 +269,8 @@ class Estimate:
         in_fp8 = actor.parameters - actor.root_parameters if config.rollout.quantization else 0
         ranks = config.rollout.tensor_model_parallel_size
         self.engine_weights = (in_fp8 + (actor.parameters - in_fp8) * hardware.itemsize) / ranks
+        if limits := AdapterLimits.of(config.session):
+            self.engine_weights += adapter_bytes(actor.numbers_per_rank, limits, hardware.itemsize)
         self._engine_allowance = (config.rollout.gpu_memory_utilization or 0) * hardware.total
         self._largest_fsdp_unit = max(actor.root_parameters, actor.block_parameters)
         bucket = 2**20 * config.rollout.checkpoint_engine.update_weights_bucket_megabytes

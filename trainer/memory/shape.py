@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from config.schema import ACTOR_ROLE
+from rollout.engines.memory import numbers_per_rank
 from rollout.models.experts import choices_per_token, expert_count, fused_experts
 from rollout.models.meta_model import (
     head_size,
@@ -38,6 +39,8 @@ class Shape:
         sides = (sum(part.weight.shape) for part in blocks.modules() if isinstance(part, nn.Linear))
         self.adapter_parameters = adapter_parameters or SUGGESTED_LORA_RANK * sum(sides)
         """The parameters of the launch's LoRA adapter, or else of the one that advice suggests."""
+        self.numbers_per_rank = numbers_per_rank(network)
+        """The size of an engine's slot for an adapter, for each unit of its rank."""
         size_of = {layer: layer.weight.numel() for layer in quantizable_layers(network).values()}
         sizes = [
             [size_of[layer] for layer in block.modules() if layer in size_of] for block in blocks

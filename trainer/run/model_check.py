@@ -36,14 +36,17 @@ def explained_gap(config: Config, is_fp32: bool) -> float:
 
 
 def check_engine(workers: Workers, rows: PromptSet) -> None:
-    """Let every replica sample a few tokens, and the trainer score them.
+    """Compare the engine and the trainer on a run's prompts, before any agent is started."""
+    if workers.generator and len(rows) and workers.config.trainer.model_check != "skip":
+        compare_engine(workers, _prompts(rows, workers.config.context_length))
 
-    This must come before agents are started.
-    """
+
+def compare_engine(workers: Workers, prompts: list[Prompt]) -> None:
+    """Let every replica sample a few tokens, and the trainer score them."""
     config, generator, models = workers.config.widest, workers.generator, workers.models
-    if not (generator and models and len(rows)) or config.trainer.model_check == "skip":
+    if not (generator and models) or config.trainer.model_check == "skip":
         return
-    text, *with_image = _prompts(rows, config.context_length)
+    text, *with_image = prompts
     episodes = [Episode(text, sample) for sample in range(max(SAMPLES, generator.replica_count))]
     episodes += [Episode(prompt, 0) for prompt in with_image]
     tokens = min(NEW_TOKENS, config.data.max_response_length)
