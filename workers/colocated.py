@@ -56,6 +56,7 @@ class ColocatedWorker(DeviceWorker):
             self.has_frozen_objects = True
         self.training = TrainingWorker(self, roles, self.offload)
         self.policies = PolicyWorker(self, self.training)
+        self.offload.before_wake = self.policies.make_room_for_engine
         if self.generation:
             self.generation.weight_sync = ActorWeightSync(self.training.actor)
         infos = {name: ModelInfo.of(model) for name, model in self.training.models.items()}

@@ -6,10 +6,10 @@ why it has failed, and every rank gives the same answer.
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -27,6 +27,7 @@ from workers.models.token_model import PolicyModel
 from workers.optim.adapter_learner import AdapterLearner
 from workers.optim.guarded_loss import VALUE, GuardedLoss
 from workers.optim.learner import BackwardOrder, Learner, UpdateReport
+from workers.optim.parked_gradient import ParkedGradient
 from workers.runtime.offload import HOST
 from workers.training import TrainingWorker
 
@@ -46,11 +47,10 @@ class ActiveAdapter:
     def __init__(self) -> None:
         self.learner: AdapterLearner | None = None
 
-    def change_to(self, learner: AdapterLearner, device: torch.device) -> None:
+    def change_to(self, learner: AdapterLearner) -> None:
         if learner is not self.learner:
             self.move_to(HOST)
             self.learner = learner
-            self.move_to(device)
 
     def move_to(self, device: torch.device) -> None:
         if self.learner:
@@ -66,6 +66,8 @@ class PolicyWorker:
         self._training = training
         self._role, self._actor = training.roles[ACTOR_ROLE], training.models[ACTOR_ROLE]
         self._active = ActiveAdapter()
+        self._whole_gradient: Literal["on_device"] | ParkedGradient | None = None
+        """Where the whole actor's gradient is, from a pass until the step."""
         if self._role.hosts_adapters:
             training.add_training_state(ACTOR_ROLE, self._active)
 
@@ -80,7 +82,7 @@ class PolicyWorker:
         module = self._actor.module
         assert isinstance(module, PolicyModel)
         module.top_k = top_k
-        with self._computing(key):
+        with self._applying(key):
             answers = self._training.forward(micro_batches, ACTOR_ROLE, columns)
         module.top_k = self._role.top_k
         return answers
@@ -93,8 +95,8 @@ class PolicyWorker:
         learner, loss = self._learner(key), GuardedLoss(order.loss)
         torch.manual_seed(order.seed + dist.get_rank())
         if key is None:
-            self._training.begin_update(ACTOR_ROLE)
-        with self._computing(key, trains=True):
+            self._hold_whole_gradient()
+        with self._applying(key):
             answers = learner.forward_backward(micro_batches, replace(order, loss=loss))
         value = float(learner.report.loss_terms.pop(VALUE, 0))
         return _first_of_any_rank(loss.failure) or (answers, value)
@@ -103,7 +105,9 @@ class PolicyWorker:
     def policy_step(self, key: Key, adam: Adam) -> UpdateReport:
         learner = self._learner(key)
         learner.optimizer.configure(adam)
-        with self._computing(key, trains=True):
+        if key is None:
+            self._hold_whole_gradient()
+        with self._applying(key):
             report = learner.optim_step(adam.lr, ends_update=True)
         # The search for a scale at which the gradient is finite has left it far too low.
         if learner.loss_scale and report.fault:
@@ -115,6 +119,7 @@ class PolicyWorker:
     def drop_gradient(self, key: Key) -> None:
         self._learner(key).drop_gradient()
         if key is None:
+            self._whole_gradient = None
             self._training.end_update(ACTOR_ROLE)
 
     @register(Dispatch.ONE_TO_ALL)
@@ -169,7 +174,7 @@ class PolicyWorker:
         read = functools.partial(
             policy_files.read_model, learner, self._role, folder, with_optimizer
         )
-        with self._computing(None, trains=True):
+        with self._training.on_device(ACTOR_ROLE):
             before = policy_files.Backup(learner)
             failure = _attempt(read, f"{folder} is damaged")
             if not failure and (name := learner.non_finite_weight()):
@@ -179,18 +184,32 @@ class PolicyWorker:
         learner.version = version if failure else version + 1
         return failure
 
+    def make_room_for_engine(self) -> None:
+        """Let the whole actor be offloaded before its step. The memory plan counts on that."""
+        if self._whole_gradient == "on_device":
+            self._whole_gradient = ParkedGradient(self._actor.module)
+            self._training.end_update(ACTOR_ROLE)
+
+    def _hold_whole_gradient(self) -> None:
+        """Keep the whole actor on the device with its gradient, until the step or the engine."""
+        self._training.begin_update(ACTOR_ROLE)
+        if isinstance(self._whole_gradient, ParkedGradient):
+            self._whole_gradient.put_back()
+        self._whole_gradient = "on_device"
+
     def _learner(self, key: Key) -> Learner:
         return self._training.learners[ACTOR_ROLE] if key is None else self.adapters[key]
 
     @contextmanager
-    def _computing(self, key: Key, trains: bool = False) -> Iterator[None]:
-        """Have a policy on the device, and an adapter applied to the actor."""
+    def _applying(self, key: Key) -> Iterator[None]:
+        """Have the adapter, if it is one, on the device and applied to the actor."""
         if key is None:
-            with self._training.on_device(ACTOR_ROLE) if trains else nullcontext():
-                yield
+            yield
             return
+        # This comes first, or the last adapter would be brought back only to leave again.
+        self._active.change_to(self.adapters[key])
         with self._training.on_device(ACTOR_ROLE):
-            self._active.change_to(self.adapters[key], self._device.torch_device)
+            self._active.move_to(self._device.torch_device)
             with self.adapters[key].adapter.applied_to(self._actor.module.network):
                 yield
 

@@ -15,6 +15,7 @@ FILES = {
     "run": "run.json",
     "warnings": "warnings.json",
     "never_solved": "never_solved.json",
+    "policy": "tandem_policy.json",
 }
 
 
@@ -27,5 +28,6 @@ def version_of(file):
 
 @pytest.mark.parametrize("kind", [kind for kind in STEPS if kind in FILES or STEPS[kind]])
 def test_each_version_has_a_fixture_and_each_fixture_its_steps(kind):
-    files = Path(__file__).parent.glob(f"format_*/*/{FILES[kind]}")
+    fixtures = "policies_*" if kind == "policy" else "format_*"
+    files = Path(__file__).parent.glob(f"{fixtures}/*/{FILES[kind]}")
     assert set(map(version_of, files)) == set(range(1, current_format(kind) + 1))

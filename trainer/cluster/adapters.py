@@ -1,15 +1,16 @@
 """Any number of LoRA adapters on one frozen actor, each of which trains as it would alone."""
 
 import itertools
-import math
 from pathlib import Path
 from typing import TypeVar, overload
+
+import torch
 
 from config.errors import UserError, first_line
 from config.log import log
 from tandem_internal.session_values import NewAdapter
 from trainer.cluster.models import Models
-from trainer.cluster.policies import FP32, Policy, Scorer, raise_failure
+from trainer.cluster.policies import LARGEST, Policy, Scorer, raise_failure
 from trainer.storage.policy_folder import require_loadable
 from workers.models.adapter_files import WEIGHTS_FILE
 from workers.models.hosted_adapter import AdaptableLayers, AdapterShape
@@ -164,12 +165,12 @@ class Adapters:
 
     def adapter_bytes(self, shape: NewAdapter) -> int:
         """Return the size of an adapter's weights. To train, each rank holds four times that."""
-        return FP32.dtype.itemsize * self._layers.parameter_count(shape)
+        return torch.float32.itemsize * self._layers.parameter_count(shape)
 
     def _require_usable(self, shape: NewAdapter) -> None:
         if not (isinstance(shape.rank, int) and shape.rank >= 1):
             raise UserError(f"An adapter's rank is a whole number from 1, not {shape.rank!r}.")
-        if not (math.isfinite(shape.alpha) and shape.alpha > 0):
+        if not (isinstance(shape.alpha, int | float) and 0 < shape.alpha <= LARGEST):
             raise UserError(f"An adapter's alpha is a number above 0, not {shape.alpha!r}.")
         if not self._layers.chosen_by(shape):
             raise UserError(

@@ -11,8 +11,6 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from config.errors import DivergedError, UserError
 from rollout.batch import Batch
 from rollout.episodes import request_seed
@@ -24,7 +22,8 @@ from workers.losses.objectives import LossFunction
 from workers.optim.learner import BackwardOrder
 from workers.policies import Failure, Key
 
-FP32 = np.finfo(np.float32)
+SMALLEST, LARGEST = 1e-37, 1e30
+"""The range of a setting that the workers compute with, which stays clear of the ends of fp32."""
 AFTER_DIVERGENCE = "Load a saved state, and go on with a lower learning rate."
 
 
@@ -170,10 +169,10 @@ def _require_usable(adam: Adam) -> None:
     """Refuse the settings with which a step would give NaN, or would move uphill."""
     beta1, beta2 = adam.betas
     rules = [
-        ("lr", 0 <= adam.lr <= float(FP32.max), "finite and at least 0"),
+        ("lr", 0 <= adam.lr <= LARGEST, f"from 0 to {LARGEST}"),
         ("betas", 0 <= beta1 < 1 and 0 <= beta2 < 1, "at least 0 and below 1"),
-        ("eps", float(FP32.tiny) <= adam.eps <= float(FP32.max), "finite and above 0 in fp32"),
-        ("weight_decay", 0 <= adam.weight_decay <= float(FP32.max), "finite and at least 0"),
+        ("eps", SMALLEST <= adam.eps <= LARGEST, f"from {SMALLEST} to {LARGEST}"),
+        ("weight_decay", 0 <= adam.weight_decay <= LARGEST, f"from 0 to {LARGEST}"),
         ("grad_clip", adam.grad_clip > 0, "above 0"),
     ]
     for name, is_kept, rule in rules:

@@ -9,6 +9,7 @@ from workers.models.sharded_model import ShardedModel
 from workers.optim.learner import Learner
 from workers.optim.loss_scale import LossScale
 from workers.optim.optimizer import Optimizer
+from workers.runtime.offload import HOST
 
 
 class AdapterLearner(Learner):
@@ -19,9 +20,13 @@ class AdapterLearner(Learner):
         loss_scale = LossScale() if base.device.dtype == torch.float16 else None
         super().__init__(base, optimizer, loss_scale=loss_scale)
         self.adapter = adapter
+        self._place = HOST
 
     def move_to(self, device: torch.device) -> None:
         """Move the adapter, its gradient and its optimizer state."""
+        if device == self._place:
+            return
+        self._place = device
         self.adapter.to(device)
         for state in self.optimizer.adamw.state.values():
             state |= {name: tensor.to(device) for name, tensor in state.items()}

@@ -45,6 +45,8 @@ class OffloadManager:
 
     def __init__(self, device: Device) -> None:
         self.freed_by_sleep = 0.0
+        self.before_wake: Callable[[], None] = lambda: None
+        """It can let go of what is kept on the device between calls, for the engine's sake."""
         self._device = device
         self._offloadables: list[Offloadable] = []
         self._engine: Engine | None = None
@@ -92,6 +94,7 @@ class OffloadManager:
         if not (self._engine and self._engine_is_asleep):
             yield
             return
+        self.before_wake()
         self._offload_until_free(self.freed_by_sleep + self._engine.working_bytes + HEADROOM_BYTES)
         self._wake(self._engine, "weights")
         yield

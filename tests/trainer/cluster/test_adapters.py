@@ -28,8 +28,11 @@ from tests.support.policies import (
     weighted_batch,
     weighted_loss,
 )
-from tests.support.workers import local_workers, open_workers
+from tests.support.simulated_cuda import simulated_cuda
+from tests.support.workers import config_for, local_workers, open_workers
 from trainer.cluster.adapters import LOADED_FOLDERS, Adapters
+from trainer.memory.estimate import Hardware, ModelMemory
+from trainer.memory.shape import shapes_of
 from workers.losses.objectives import Loss
 
 WHOLE = NewAdapter(rank=4, alpha=6, seed=1, head=True)
@@ -181,6 +184,16 @@ class TestOneWorker:
         assert len(held) == held_before + 1 + LOADED_FOLDERS
 
 
+def test_the_memory_plan_counts_a_whole_adapter_on_each_rank(tiny_model, tmp_path):
+    config = config_for(tiny_model(), HOSTING)
+    roles = session_roles(config)
+    memory = ModelMemory(roles["actor"], shapes_of(roles)["actor"], config, Hardware(8, 2**36))
+    adapter = load_file(write_adapter(tmp_path, tiny_model(), r=8) / WEIGHTS)
+    adapter_bytes = sum(one.nbytes for one in adapter.values())
+    base_bytes = 2 * Stock(tiny_model()).model.num_parameters()
+    assert (memory.weights, memory.optimizer) == (base_bytes / 8 + adapter_bytes, 2 * adapter_bytes)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_it_starts_and_steps_as_the_adapter_of_a_run(tiny_model, tmp_path, precision):
@@ -213,10 +226,16 @@ SETUPS = {
 def test_each_kind_of_model_trains_as_under_peft(tiny_model, tmp_path, setup):
     family, shape, *overrides = SETUPS[setup]
     with session_workers(tiny_model(family), HOSTING, *overrides) as workers:
-        compare_with_peft(workers.models, tiny_model(family), tmp_path, shape)
+        adapters, *_ = compare_with_peft(workers.models, tiny_model(family), tmp_path, shape)
         if setup == "compiled":
             compiler = workers.group.worker.device.compiler
             assert compiler.variants and not compiler.failure
+            # Another adapter of the same rank runs the same graphs, with its own numbers.
+            graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+            second = adapters.create("second", replace(shape, alpha=3, seed=7))
+            second.save(tmp_path / "second", with_optimizer=False)
+            assert_trains_like(second, Stock(tiny_model(family), tmp_path / "second"))
+            assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
 
 
 @pytest.mark.slow
@@ -239,8 +258,6 @@ def test_a_4_bit_base_trains_as_its_dequantized_weights(tiny_model, tmp_path):
 
 @pytest.mark.slow
 def test_only_the_last_adapter_is_on_the_gpu(tiny_model, tmp_path):
-    from tests.support.simulated_cuda import simulated_cuda
-
     offload = f"{ACTOR}.fsdp_config.param_offload=true"
     overrides = HOSTING, "trainer.device=cuda", offload
     with simulated_cuda(), session_workers(tiny_model(), *overrides) as workers:

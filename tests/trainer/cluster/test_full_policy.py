@@ -18,6 +18,7 @@ from tests.support.policies import (
     step,
     weighted_batch,
 )
+from tests.support.simulated_cuda import simulated_cuda
 from tests.support.workers import open_workers
 from tests.trainer.cluster.test_adapters import nan_gradient
 from trainer.cluster.policies import FullPolicy
@@ -83,6 +84,25 @@ def test_16_bits_go_on_alike(published, tmp_path, overrides):
         assert_goes_on_alike(policy, tmp_path)
         policy.load(published, with_optimizer=False)
         assert_identical(after_a_step(policy), first)
+
+
+@pytest.mark.slow
+def test_the_gradient_leaves_the_gpu_while_the_engine_is_awake(tiny_model, tmp_path):
+    offload = [f"{ACTOR}.fsdp_config.{part}_offload=true" for part in ("param", "optimizer")]
+    with (
+        simulated_cuda(),
+        session_workers(tiny_model(), "trainer.device=cuda", *offload) as workers,
+    ):
+        module = workers.group.worker.training.models["actor"].module
+
+        def generate():
+            assert all(one.grad.is_cuda for one in module.parameters())
+            workers.generator.load()
+            assert not any(one.is_cuda or one.grad is not None for one in module.parameters())
+
+        policy = FullPolicy(workers.models)
+        assert_trains_like(policy, Stock(tiny_model()), steps=2, between=generate)
+        assert_goes_on_alike(policy, tmp_path)
 
 
 @pytest.mark.slow
