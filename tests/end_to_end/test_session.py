@@ -236,7 +236,7 @@ def test_adapters_train_and_sample_side_by_side(model, tmp_path, layout):
             diverging.sample(PROMPT).result()
         with pytest.raises(tandem.UserError, match="max_rank"):
             session.new_adapter(16)
-        assert len(list(tmp_path.glob("session/snapshots-*/*"))) == 2
+        assert len(list(tmp_path.glob("session/snapshots-*/*"))) == 3
     assert not list(tmp_path.glob("session/snapshots-*"))
 
 

@@ -1,5 +1,6 @@
 """A session's policies by name, and what each verb does to one. Only the main thread is here."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -78,7 +79,12 @@ class Learners:
             batch = batch_of_rows(rows, self._vocab_size, self._config.context_length)
             summed = summed_loss(loss, dict(options), batch)
             scored = policy.forward_backward(batch, summed, **output_columns(batch, summed))
-            return output_of(scored, summed)
+            output = output_of(scored, summed)
+            if not math.isfinite(output.loss or 0):
+                raise UserError(
+                    f"The loss is {output.loss}. Look for huge values in the rows' columns."
+                )
+            return output
         except UserError as error:
             # The step may be queued already, and must not apply only a part of its gradient.
             self.spoil_gradient(name, str(error))
