@@ -185,7 +185,8 @@ def _mode_defaults(values: dict[str, Any], command: Command) -> dict[str, Any]:
     if values[MODE] == "separate_async":
         defaults[f"{ROLLOUT}.nnodes"] = 1
     has_older_weights = values[MODE] != "sync" or values[f"{ROLLOUT}.partial.enable"]
-    if has_older_weights or values[f"{ROLLOUT}.quantization"]:
+    has_own_weights = values[f"{ACTOR}.policy_loss.loss_mode"] == "score_centering"
+    if (has_older_weights or values[f"{ROLLOUT}.quantization"]) and not has_own_weights:
         defaults["algorithm.rollout_correction.rollout_is"] = "token"
     return defaults
 

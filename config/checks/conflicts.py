@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from config.checks import distillation, environments, library_tasks, rewards, teachers
+from config.checks import centering, distillation, environments, library_tasks, rewards, teachers
 from config.checks.servers import server_problems
 from config.checks.workspace import workspace_conflicts
 from config.errors import UserError
@@ -57,6 +57,7 @@ def _conflicts_of_one(config: Config) -> Iterator[str]:
     yield from rewards.conflicts(config)
     yield from distillation.conflicts(config)
     yield from teachers.conflicts(config)
+    yield from centering.conflicts(config)
     yield from _agent_conflicts(config)
     yield from workspace_conflicts(config)
     yield from library_tasks.conflicts(config)

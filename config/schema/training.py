@@ -92,6 +92,21 @@ class PolicyLossConfig:
     penalises."""
     ppo_kl_coef: float = setting(0.1, at_least=0)
     """Coefficient of kl_cov's penalty."""
+    centering_top_k: int = setting(8, at_least=1, at_most=20)
+    """Number of the engine's likeliest tokens over which score_centering is exact."""
+    centering_ratio_min: float = setting(0.5, at_least=0, at_most=1)
+    """Ratio of trainer to engine probability below which score_centering masks a token."""
+    centering_ratio_max: float = setting(5.0, at_least=1)
+    """Ratio of trainer to engine probability above which score_centering masks a token."""
+
+    @property
+    def centers_scores(self) -> bool:
+        return self.loss_mode == "score_centering"
+
+    @property
+    def sampler_top_k(self) -> int:
+        """How many of the engine's likeliest tokens the loss reads at each position."""
+        return self.centering_top_k if self.centers_scores else 0
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ STOP_STEP = 2
 RECORDED_METRICS = re.compile(
     r"(actor|critic)/(lr|grad_norm|pg_loss|vf_loss|ppo_kl|entropy|reward_kl_penalty.*)"
     r"|(critic/(score|values|returns)|prompt_length|response_length|reward/letters)/mean"
-    r"|partial/.*|rollout_budget/.*|rollout_corr/log_prob_abs_diff"
+    r"|partial/.*|rollout_budget/.*|rollout_corr/log_prob_abs_diff|actor/sampler_top_mass"
 )
 REWARD = """def compute_score(solution_str):
     letters = sum(character.isascii() and character.isalpha() for character in solution_str)
@@ -63,6 +63,11 @@ RUNS = {
         "environments.plain.weight=3",
         "environments.cold.actor_rollout_ref.rollout={n:2,temperature:0.5}",
         "environments.cold.data.val_fraction=0.1",
+    ],
+    "centering": [
+        "algorithm.adv_estimator=grpo",
+        "actor_rollout_ref.actor.policy_loss={loss_mode:score_centering,centering_ratio_max:1.05}",
+        "actor_rollout_ref.rollout.partial.enable=true",
     ],
 }
 # This loss overflows, and so leaves a scale at which the resumed run is far from overflowing.
@@ -140,7 +145,6 @@ def record_run(name):
 
 if __name__ == "__main__":
     write_inputs()
-    Path("expected.json").write_text(
-        json.dumps({name: record_run(name) for name in RUNS}, indent=1) + "\n"
-    )
+    recorded = {name: record_run(name) for name in sys.argv[1:] or RUNS}
+    Path("expected.json").write_text(json.dumps(recorded, indent=1) + "\n")
     shutil.rmtree("__pycache__", ignore_errors=True)

@@ -50,6 +50,11 @@ class PolicyGradient(OnlineAlgorithm):
         self._critic_warmup = config.trainer.critic_warmup
         self._estimator = ESTIMATORS[config.algorithm.adv_estimator]
         self._policy_loss = chosen_loss(config.actor, config.correction)
+        self._centers_scores = config.actor.policy_loss.centers_scores
+        # R2 needs the old policy's pass for its choices of experts, whatever the loss reads.
+        self._needs_old_policy = config.actor.router_replay.mode == "R2" or not (
+            config.correction.bypass_mode or self._centers_scores
+        )
         self._loss_reads_ref = config.actor.use_kl_loss or self._policy_loss.needs_ref_log_probs
         self._actor_loss = partial(actor_loss, config=config.actor, correction=config.correction)
         self._critic_loss = partial(critic_loss, config=config.critic)
@@ -68,6 +73,8 @@ class PolicyGradient(OnlineAlgorithm):
         estimator = config.algorithm.adv_estimator
         if ESTIMATORS[estimator].needs_greedy_baseline and saved.baselines is None:
             yield f"no greedy baselines, which algorithm.adv_estimator={estimator} reads"
+        if config.actor.policy_loss.centers_scores and saved.sampler_top_ids is None:
+            yield "none of the engine's likeliest tokens, which loss_mode=score_centering reads"
 
     def state_dict(self) -> dict[str, Any]:
         return {"kl_coefficient": float(self._rewards.kl_coefficient)}
@@ -209,6 +216,8 @@ class PolicyGradient(OnlineAlgorithm):
             columns.append("ref_log_probs")
         if self._correction.uses_importance_weights or self._correction.bypass_mode:
             columns.append("sampler_log_probs")
+        if self._centers_scores:
+            columns += ["sampler_log_probs", "sampler_top_ids", "sampler_top_log_probs"]
         select = self._policy_loss.select
         return batch.only(*columns).with_columns(
             selected=self._selected_tokens(batch, select) if select else None,
@@ -231,12 +240,12 @@ class PolicyGradient(OnlineAlgorithm):
         """Return the mini-batches whose old log-probs the update must find."""
         if steps[0].rows.old_log_probs is not None:
             return []
-        # In bypass mode only the metrics read them, and the first mini-batch gives them for free.
-        return steps[:1] if self._correction.bypass_mode else list(dict.fromkeys(steps))
+        # Where only the metrics read them, the first mini-batch gives them for free.
+        return list(dict.fromkeys(steps)) if self._needs_old_policy else steps[:1]
 
     def _update_finds_old_log_probs(self, batch: Batch) -> bool:
         has_gradient, _ = self.rows_of_update(batch)
-        if self._correction.bypass_mode:  # The first group is sure to be in the first mini-batch.
+        if not self._needs_old_policy:  # The first group is sure to be in the first mini-batch.
             has_gradient = has_gradient[batch.groups == batch.groups[0]]
         return bool(has_gradient.any())
 

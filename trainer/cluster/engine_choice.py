@@ -5,7 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from config.schema import ROLLOUT, Config, RolloutConfig
-from rollout.engines.vllm.arguments import TEMPERATURES, obstacle_to_kept_sets
+from rollout.engines.vllm.arguments import (
+    TEMPERATURES,
+    obstacle_to_kept_sets,
+    obstacle_to_top_log_probs,
+)
 from rollout.models.experts import choices_per_token
 from rollout.models.meta_model import linear_attention_layers
 from rollout.models.specs import vllm_spec_of
@@ -37,6 +41,13 @@ def engine_problems(config: Config, has_vllm: bool) -> Iterator[str]:
         yield (
             f"With {obstacle}, vLLM cannot tell the update which tokens top_p or top_k has kept. "
             f"Remove that key, or set {ROLLOUT}.top_p=1 and {ROLLOUT}.top_k=-1."
+        )
+    top_k = config.actor.policy_loss.sampler_top_k
+    obstacle = obstacle_to_top_log_probs(rollout.engine_kwargs.vllm, top_k)
+    if is_vllm and top_k and obstacle:
+        yield (
+            f"With {obstacle}, vLLM cannot report the {top_k} likeliest tokens as they were "
+            "sampled, which loss_mode=score_centering reads. Remove that key."
         )
     if rollout.tensor_model_parallel_size > 1 and not is_vllm:
         yield (

@@ -91,6 +91,7 @@ def _backlog_today(
             "prompt."
         )
     is_corrected = config.correction.rollout_is or config.correction.bypass_mode
+    is_corrected = is_corrected or config.actor.policy_loss.centers_scores
     if rows and not config.mode.max_staleness and not is_corrected:
         log.warning(
             f"note: The checkpoint holds {len(rows)} groups from older weights, which are trained "
@@ -127,6 +128,10 @@ def _rows_today(progress: Progress, config: Config, prompts: PromptSet) -> dict[
 def _usable(episodes: Batch | None, group_ids: list[int], config: Config) -> list[Batch]:
     """Return the stored episodes of these groups that this run could have sampled itself."""
     if not episodes or (episodes.traces is not None) != config.rollout.has_agents:
+        return []
+    if not config.actor.policy_loss.centers_scores:
+        episodes = episodes.with_columns(sampler_top_ids=None, sampler_top_log_probs=None)
+    elif episodes.sampler_top_ids is None:
         return []
     samples = episodes.ids - (episodes.groups << SAMPLE_BITS)
     is_wanted = np.isin(episodes.groups, group_ids) & (samples < config.rollout.n)

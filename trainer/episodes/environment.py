@@ -79,7 +79,7 @@ class Environment:
 
     def for_evaluation(self, rows: PromptSet, config: SamplingConfig) -> "Environment":
         """Return the same agent and rewards, for episodes that are scored but not trained on."""
-        sampling = replace(_with_settings(self.sampling, config), is_trained=False)
+        sampling = replace(_with_settings(self.sampling, config), is_trained=False, top_log_probs=0)
         return replace(self, rows=rows, sampling=sampling, group_size=config.n, watcher=None)
 
     def prompts(self, rows: Mapping[int, int]) -> list[Prompt]:
@@ -168,6 +168,7 @@ def environment_of(
         config.data.max_response_length,
         stop_ids=() if rollout.ignore_eos else rows.tokenizer.stop_ids,
         context_length=config.context_length,
+        top_log_probs=config.actor.policy_loss.sampler_top_k,
     )
     rewards = Rewards(
         config.reward, reward_client, rows.tokenizer, reward_model, check_workers, needs_scores

@@ -122,20 +122,22 @@ class HealthMonitor:
         if (gap := meter.get(GAP)) is not None and not meter.get(STALENESS):
             self._first_gaps = [*self._first_gaps, gap][:STEPS_IN_A_ROW]
             initial_gap = statistics.median(self._first_gaps)
+            cure = "Set algorithm.rollout_correction.rollout_is=token"
+            if config.actor.policy_loss.centers_scores:
+                cure = "Watch actor/pg_clipfrac, the share of tokens that the loss masks"
             self._symptoms.track(
                 "first gap",
                 self._first_gaps[0] > self._large_gap,
                 f"The log-prob gap between sampler and trainer is large from the start: {gap:.3g}. "
                 "The engine may compute long sequences in another way, or route tokens to other "
-                "experts. Set algorithm.rollout_correction.rollout_is=token.",
+                f"experts. {cure}.",
                 steps=1,
             )
             self._symptoms.track(
                 "gap",
                 gap > max(GAP_GROWTH * initial_gap, GAP_FLOOR),
                 f"The log-prob gap between sampler and trainer has grown from {initial_gap:.3g} to "
-                f"{gap:.3g}. Set algorithm.rollout_correction.rollout_is=token, or lower the "
-                "learning rate.",
+                f"{gap:.3g}. {cure}, or lower the learning rate.",
             )
 
     def _observe_failures(self, meter: Meter) -> None:

@@ -23,6 +23,8 @@ COLUMNS = (
     "token_ids",
     "mask",
     "sampler_log_probs",
+    "sampler_top_ids",
+    "sampler_top_log_probs",
     "weight_versions",
     "restarts",
     "forks",

@@ -50,12 +50,14 @@ STEPS: dict[str, list[Callable[[Record], Record]]] = {
         _adding(),  # Format 4 marks dithered weights, and counts the draws of a mixture.
         lambda record: record | {"progress": _with_algorithm_state(record["progress"])},
         _adding(),  # Format 6 adds what fp16 needs, and the places of several environments.
+        _adding(),  # Format 7 adds the engine's likeliest tokens to the buffer.
     ],
     "episodes": [
         _adding(images=[]),  # Format 2 also adds branches, turn rewards and choices of experts.
         _adding(),  # Format 3 adds the kept sets.
         _with_algorithm_state,
         _adding(),  # Format 5 adds each row's temperature, in a run that has several.
+        _adding(),  # Format 6 adds the engine's likeliest tokens, for score centering.
     ],
     "samples": [
         _adding(),  # Format 2 adds an agent's branches.

@@ -1,6 +1,6 @@
 """The losses: what a model minimises on one micro-batch, given its named outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -10,6 +10,7 @@ from config.schema import ActorConfig, CriticConfig, RolloutCorrectionConfig
 from rollout.batch import Array, Batch
 from rollout.transfer import to_device
 from workers.losses.aggregation import Rows, Totals, aggregate
+from workers.losses.centering import SamplerTop
 from workers.losses.correction import importance_weights
 from workers.losses.kl import kl_estimate
 from workers.losses.policy import PolicyInputs, chosen_loss
@@ -47,7 +48,10 @@ def actor_loss(
             per_token, rows, totals, mode or config.loss_agg_mode, config.loss_scale_factor
         )
 
-    old_log_probs, weights = old_policy(log_probs, batch, rows, correction)
+    if config.policy_loss.centers_scores:
+        old_log_probs, weights = like(log_probs, batch.sampler_log_probs), None
+    else:
+        old_log_probs, weights = old_policy(log_probs, batch, rows, correction)
     needs_reference = policy_loss.needs_ref_log_probs
     inputs = PolicyInputs(
         log_probs,
@@ -59,6 +63,7 @@ def actor_loss(
         entropy=outputs["entropy"] if policy_loss.needs_entropy else None,
         ref_log_probs=like(log_probs, batch.ref_log_probs) if needs_reference else None,
         columns={name: like(log_probs, batch.per_token(name)) for name in policy_loss.columns},
+        sampler_top=sampler_top(outputs, batch) if config.policy_loss.centers_scores else None,
     )
     per_token, metrics = policy_loss.function(inputs, config)
     if weights is not None:
@@ -94,6 +99,11 @@ def old_policy(
             trainer - like(log_probs, batch.sampler_log_probs), rows, correction
         )
     return like(log_probs, batch.sampler_log_probs) if correction.bypass_mode else trainer, weights
+
+
+def sampler_top(outputs: Mapping[str, Tensor], batch: Batch) -> SamplerTop:
+    policy = outputs["log_probs_at_sampler_top"]
+    return SamplerTop(policy, like(policy, batch.sampler_top_log_probs))
 
 
 def supervised_loss(

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from config.schema import ActorConfig, Aggregation, RolloutCorrectionConfig
 from tandem_internal.registry import Registry
+from workers.losses.centering import SamplerTop, centered_score
 from workers.losses.covariance import Selector, highest_covariance, random_within_bounds
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ class PolicyInputs:
     """This and the rest are there only if the loss has declared that it needs them."""
     ref_log_probs: Tensor | None = None
     columns: dict[str, Tensor] = field(default_factory=dict)
+    sampler_top: SamplerTop | None = None
+    """The engine's likeliest tokens, for score centering, whose old policy is the engine."""
 
     @property
     def log_ratio(self) -> Tensor:
@@ -241,6 +244,21 @@ def kl_cov(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
     distance = inputs.log_ratio.abs()
     penalty = config.policy_loss.ppo_kl_coef * distance * inputs.selected
     return penalty - inputs.advantages * inputs.log_ratio.exp(), {"ppo_kl": distance}
+
+
+@register_policy_loss(
+    "score_centering",
+    zero_without_advantage=True,
+    reads=tuple(f"policy_loss.centering_{name}" for name in ("top_k", "ratio_min", "ratio_max")),
+)
+def score_centering(inputs: PolicyInputs, config: ActorConfig) -> LossOutput:
+    """REINFORCE with masked importance weights, minus the mean of that under the engine."""
+    assert inputs.sampler_top is not None
+    band = config.policy_loss.centering_ratio_min, config.policy_loss.centering_ratio_max
+    score, metrics = centered_score(
+        inputs.log_probs, inputs.old_log_probs, inputs.sampler_top, *band
+    )
+    return -inputs.advantages * score, metrics
 
 
 @register_policy_loss("sdpo", reads=())

@@ -18,8 +18,8 @@ from config.schema import ActorConfig
 from rollout.batch import Array, Batch
 from rollout.transfer import to_device
 from workers.losses.aggregation import Rows, Totals
-from workers.losses.centering import SamplerTop, centered_score
-from workers.losses.objectives import Loss, like
+from workers.losses.centering import centered_score
+from workers.losses.objectives import Loss, like, sampler_top
 from workers.losses.policy import PolicyInputs, cispo, gspo, ppo_clip
 from workers.losses.user_function import UserLoss
 
@@ -108,8 +108,7 @@ def _dro(tokens: _Tokens, options: Options) -> Tensor:
 
 
 def _score_centering(tokens: _Tokens, options: Options) -> Tensor:
-    inputs, at_top = tokens.policy_inputs(), tokens.outputs[AT_SAMPLER_TOP]
-    top = SamplerTop(at_top, like(at_top, tokens.batch.sampler_top_log_probs))
+    inputs, top = tokens.policy_inputs(), sampler_top(tokens.outputs, tokens.batch)
     score, _ = centered_score(
         inputs.log_probs, inputs.old_log_probs, top, options[LOW], options[HIGH]
     )

@@ -34,6 +34,8 @@ class HeadSizes:
 SIZES = {"cuda": HeadSizes(2**28, 2**26, 2**29), "cpu": HeadSizes(2**26, 2**18, 2**27)}
 # This logit has a probability of exactly 0. With minus infinity, the entropy would be NaN.
 LEFT_OUT = -1e20
+# These are a sampled token and the most that an engine reports beside it.
+MOST_FUSED_TARGETS = 21
 
 
 @dataclass(frozen=True)
@@ -262,9 +264,10 @@ def _gradient(
     if from_top is not None:
         grad_logits += from_top
     # A comparison fuses with the softmax, where a scatter would store it in fp32.
-    if torch.compiler.is_compiling() and targets.shape[1] == 1:
-        is_target = torch.arange(raw.shape[1], device=raw.device) == targets
-        grad_logits += grad_log_probs.where(is_target, 0)
+    if torch.compiler.is_compiling() and targets.shape[1] <= MOST_FUSED_TARGETS:
+        vocabulary = torch.arange(raw.shape[1], device=raw.device)
+        for target, grad in zip(targets.split(1, 1), grad_log_probs.split(1, 1), strict=True):
+            grad_logits += grad.where(vocabulary == target, 0)
     else:
         grad_logits.scatter_add_(1, targets, grad_log_probs)
     if top_ids is not None and grad_top is not None:

@@ -163,6 +163,14 @@ def obstacle_to_kept_sets(arguments: dict[str, Any]) -> str | None:
     return f"{ROLLOUT}.engine_kwargs.vllm.{given[0]}" if given else None
 
 
+def obstacle_to_top_log_probs(arguments: dict[str, Any], count: int) -> str | None:
+    """Return an argument with which vLLM reports fewer log-probs, or not those as sampled."""
+    if arguments.get("logprobs_mode", LOG_PROBS_MODE) != LOG_PROBS_MODE:
+        return f"{ROLLOUT}.engine_kwargs.vllm.logprobs_mode"
+    is_too_few = 0 <= arguments.get("max_logprobs", count) < count  # With -1 there is no limit.
+    return f"{ROLLOUT}.engine_kwargs.vllm.max_logprobs" if is_too_few else None
+
+
 def _config_to_run(overrides: dict[str, Any], is_text_only: bool, config: Any) -> Any:
     """Return a model's config without its quantization, and perhaps without its towers.
 

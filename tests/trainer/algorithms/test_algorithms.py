@@ -95,7 +95,7 @@ def loss_and_gradient(batch, log_probs, *overrides):
     return loss.item(), torch.autograd.grad(loss, log_probs)[0].tolist()
 
 
-LOSSES_OF_ADVANTAGES = [name for name in POLICY_LOSSES if name != "sdpo"]
+LOSSES_OF_ADVANTAGES = [name for name in POLICY_LOSSES if name not in ("sdpo", "score_centering")]
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,11 @@ def _is_zero_by_construction(metric: str, run: History) -> bool:
     updates_once = (
         settings[f"{ACTOR}.ppo_epochs"] == 1 and settings["data.train_batch_size"] <= prompts
     )
-    is_own_baseline = updates_once and not settings["algorithm.rollout_correction.bypass_mode"]
+    starts_from_engine = (
+        settings["algorithm.rollout_correction.bypass_mode"]
+        or settings[f"{ACTOR}.policy_loss.loss_mode"] == "score_centering"
+    )
+    is_own_baseline = updates_once and not starts_from_engine
     return is_own_baseline or not any(run.metrics[metric].values())
 
 
