@@ -25,7 +25,7 @@ from workers.device_worker import DeviceWorker
 from workers.models.hosted_adapter import AdaptableLayers, AdapterShape
 from workers.models.token_model import PolicyModel
 from workers.optim.adapter_learner import AdapterLearner
-from workers.optim.guarded_loss import VALUE, GuardedLoss
+from workers.optim.guarded_loss import GuardedLoss
 from workers.optim.learner import BackwardOrder, Learner, UpdateReport
 from workers.optim.parked_gradient import ParkedGradient
 from workers.runtime.offload import HOST
@@ -90,16 +90,15 @@ class PolicyWorker:
     @register(Dispatch.DP_COMPUTE)
     def policy_forward_backward(
         self, micro_batches: list[Batch], key: Key, order: BackwardOrder
-    ) -> tuple[list[Batch], float] | Failure:
-        """Add to the gradient. Return the rows with the new columns, and their loss."""
+    ) -> list[Batch] | Failure:
+        """Add to the gradient. Return the rows with the new columns."""
         learner, loss = self._learner(key), GuardedLoss(order.loss)
         torch.manual_seed(order.seed + dist.get_rank())
         if key is None:
             self._hold_whole_gradient()
         with self._applying(key):
             answers = learner.forward_backward(micro_batches, replace(order, loss=loss))
-        value = float(learner.report.loss_terms.pop(VALUE, 0))
-        return _first_of_any_rank(loss.failure) or (answers, value)
+        return _first_of_any_rank(loss.failure) or answers
 
     @register(Dispatch.ONE_TO_ALL)
     def policy_step(self, key: Key, adam: Adam) -> UpdateReport:

@@ -116,8 +116,8 @@ def assert_trains_like(policy, stock, steps=3, tolerance=1e-3, between=lambda: N
     for seed in range(steps):
         batch, loss = weighted_batch(seed), 0
         for rows in batch.cut([0, 1, len(batch)]):  # One row leaves a second rank with filler.
-            policy.forward_backward(rows, weighted_loss)
-            loss += policy.loss
+            scored = policy.forward_backward(rows, weighted_loss, old_log_probs="log_probs")
+            loss -= scored.advantages @ scored.old_log_probs
             between()
         norm = policy.optim_step(ADAM)["grad_norm"]
         expected_loss, expected_norm = stock.step(batch)

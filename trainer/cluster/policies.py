@@ -63,8 +63,6 @@ class Policy(Scorer, ABC):
         super().__init__(models, key)
         self.version = 0
         """How often the weights have changed, by a step or a load."""
-        self.loss = 0.0
-        """The loss of the last `forward_backward`, summed over its rows."""
         self._passes = 0
         self._non_finite_weight: str | None = None
 
@@ -77,20 +75,12 @@ class Policy(Scorer, ABC):
         self._has_gradient = True
         try:
             work = self._actor.plan(batch, is_update=True)
-            results = self._group.policy_forward_backward(work, *arguments)
-            raise_failure(results)
-            answers, losses = zip(*results, strict=True)
-            rows = self._joined(batch, answers, columns)
-            self.loss = sum(losses[:: self._actor.info.sequence_ranks])
-            if not math.isfinite(self.loss):
-                raise UserError(
-                    f"The loss is {self.loss}, so the gradient is dropped. Look for huge values in "
-                    "the rows' columns."
-                )
+            answers = self._group.policy_forward_backward(work, *arguments)
+            raise_failure(answers)
+            return self._joined(batch, answers, columns)
         except UserError:
             self.drop_gradient()
             raise
-        return rows
 
     def optim_step(self, adam: Adam) -> dict[str, float]:
         """Clip and apply the gradient. One that is not finite is dropped, and changes nothing."""

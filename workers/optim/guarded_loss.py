@@ -1,7 +1,6 @@
 """A wrapper with which a loss that raises fails its call, and not the worker group."""
 
 import traceback
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,9 +10,6 @@ from rollout.batch import Batch
 from single_controller.base.errors import is_out_of_memory
 from workers.losses.aggregation import Totals
 from workers.losses.objectives import Loss, LossFunction
-
-VALUE = "guarded_loss"
-"""The term that holds the value of the loss."""
 
 
 class GuardedLoss:
@@ -33,8 +29,7 @@ class GuardedLoss:
         }
         without_gradient = outputs["log_probs"][:0].sum()
         try:
-            loss = self._loss(leaves, rows, totals)
-            loss.value.backward()
+            self._loss(leaves, rows, totals).value.backward()
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -45,7 +40,7 @@ class GuardedLoss:
         for name, output in outputs.items():
             if (gradient := leaves[name].grad) is not None:
                 surrogate = surrogate + torch.sum(output * gradient)
-        return replace(loss, value=surrogate, terms={VALUE: loss.value.detach().double().sum()})
+        return Loss(surrogate)
 
 
 def _described(error: Exception) -> str:

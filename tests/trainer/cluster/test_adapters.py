@@ -112,7 +112,7 @@ class TestOneWorker:
         policy = adapters.create("policy", SMALL)
         with pytest.raises(UserError, match="KeyError: 'no such column'"):
             policy.forward_backward(BATCH, raising)
-        with pytest.raises(UserError, match="The loss is"):
+        with pytest.raises(UserError, match="gradient is NaN"):
             step(policy, BATCH.with_columns(advantages=BATCH.advantages + np.inf))
         with pytest.raises(UserError, match="no gradient"):
             policy.optim_step(ADAM)
