@@ -1,7 +1,9 @@
 """Pickle the caller's functions and values for one of Tandem's processes."""
 
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,31 +12,36 @@ import cloudpickle
 
 from tandem.errors import UserError
 from tandem_internal.paths import SHADOWABLE_PACKAGES, TANDEM_ROOT
+from tandem_internal.pickled_function import PickledFunction
+
+_REGISTRY_LOCK = threading.Lock()
 
 
 def pickled(value: Any, name: str, with_code_of: Iterable[ModuleType] = ()) -> bytes:
     """Return a pickle that holds the code of these modules, where others are only named."""
     # Tandem's processes have packages of these names, so the caller's travel with the code.
     shadowed = filter(_is_callers, map(sys.modules.get, SHADOWABLE_PACKAGES))
-    registered = cloudpickle.list_registry_pickle_by_value()
     modules: set[Any] = {*shadowed, *with_code_of}
-    modules = {module for module in modules if module.__name__ not in registered}
-    try:
+    with _REGISTRY_LOCK, ExitStack() as registrations:
         for module in modules:
-            cloudpickle.register_pickle_by_value(module)
-        return cloudpickle.dumps(value)
-    except Exception as error:  # Whatever the functions refer to decides how this fails.
-        raise UserError(
-            f"{name} cannot be sent to another process: {error}. Create what cannot be "
-            "pickled, such as a client or a lock, inside the function."
-        ) from None
-    finally:
-        for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
+            if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                registrations.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            return cloudpickle.dumps(value)
+        except Exception as error:  # Whatever the functions refer to decides how this fails.
+            raise UserError(
+                f"{name} cannot be sent to another process: {error}. Create what cannot be "
+                "pickled, such as a client or a lock, inside the function."
+            ) from None
 
 
-def modules_beside(function: Any) -> list[ModuleType]:
-    """Return the modules in the folder of a function's file, which a cluster's nodes may lack."""
+def portable(function: Callable[..., Any], name: str) -> PickledFunction:
+    """Return a function with the code of the modules beside it, which other nodes may lack."""
+    return PickledFunction(pickled(function, name, _modules_beside(function)))
+
+
+def _modules_beside(function: Any) -> list[ModuleType]:
     module = sys.modules.get(getattr(getattr(function, "func", function), "__module__", ""))
     if not (file := getattr(module, "__file__", None)) or Path(file).is_relative_to(sys.prefix):
         return []

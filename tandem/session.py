@@ -4,6 +4,7 @@ import atexit
 import itertools
 import math
 import os
+import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
@@ -100,8 +101,8 @@ class Adapter(Policy):
     """A further adapter on a session's base model."""
 
     def close(self) -> None:
-        """Free its memory. Its calls that have not begun fail."""
-        self._process.call("remove", self._weights).result()
+        """Free its memory, after the calls that it has been given."""
+        self._process.call("remove", self._weights, True).result()
 
 
 class Session(Policy):
@@ -119,7 +120,10 @@ class Session(Policy):
     @cached_property
     def tokenizer(self) -> Any:
         """The model's Hugging Face tokenizer."""
-        return self._process.call("tokenizer", None).result()
+        from transformers.dynamic_module_utils import init_hf_modules  # It is slow to import.
+
+        init_hf_modules()  # The class may be among a model's own code.
+        return pickle.loads(self._process.call("tokenizer", None).result())
 
     def frozen(self, folder: Folder | None = None) -> FrozenPolicy:
         """Under LoRA, return the base model, or a saved adapter whose folder does not change."""
@@ -146,10 +150,11 @@ class Session(Policy):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
         atexit.unregister(self.close)
         # After Ctrl-C nothing is waited for. After an error, an earlier `save` still completes.
-        self._process.finish(waits=kind is not KeyboardInterrupt, raises=kind is None)
+        has_succeeded = not error or (isinstance(error, SystemExit) and not error.code)
+        self._process.finish(waits=kind is not KeyboardInterrupt, raises=has_succeeded)
 
 
 def _absolute(folder: Folder) -> Path:

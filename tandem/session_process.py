@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import itertools
+import pickle
+import queue
 import socket
 import subprocess
 import threading
@@ -12,7 +14,7 @@ from typing import Any
 
 from tandem.errors import UserError
 from tandem.futures import Future
-from tandem.pickling import modules_beside, pickled
+from tandem.pickling import pickled, portable
 from tandem.process import ERRORS, CommandProcess
 from tandem_internal.session_values import NewAdapter
 
@@ -22,22 +24,24 @@ CLOSED = "The session has been closed."
 
 
 class SessionProcess(CommandProcess):
-    """A thread reads its output and its answers. See `trainer.session_call` for the messages."""
+    """Threads write its calls and read its answers. See `trainer.session_call`."""
 
     def __init__(self, arguments: list[str]) -> None:
         super().__init__("trainer.session_call")
         self._numbers = itertools.count(1)
-        self._sending = threading.Lock()
+        self._lock = threading.Lock()
         self._unnoticed: list[BaseException] = []
         self._answered: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
         self._ended_by: Exception | None = None
         self._is_finished = False
         started: Future[Any] = Future(self._unnoticed)
         self._pending: dict[int, Future[Any]] = {0: started}
-        self._reader = threading.Thread(target=self._read, name="tandem.Session", daemon=True)
+        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._outbox.put(arguments)
+        self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
+        threading.Thread(target=self._write, daemon=True).start()
         try:
-            self.channel.send(arguments)
             self.first_adapter: NewAdapter | None = started.result()
         except BaseException:
             self.finish(waits=False)
@@ -47,22 +51,19 @@ class SessionProcess(CommandProcess):
         """Send a call, or raise the error of an earlier one whose future was dropped unread."""
         if self._is_finished:
             raise UserError(CLOSED)
-        self._raise_unnoticed()
-        modules = [module for one in filter(callable, arguments) for module in modules_beside(one)]
-        # They are pickled apart, so that the call can be answered even if they cannot be read.
-        code = pickled(arguments, f"The arguments of {verb}", modules)
-        future: Future[Any] = Future(self._unnoticed)
-        with self._sending:
-            if self._ended_by:
-                raise self._ended_by
-            self._pending[number := next(self._numbers)] = future
-            if verb == "sample":
-                future.add_done_callback(partial(self._pass_on_cancellation, number))
-            else:  # A pass that is left out would change the gradient.
-                future.set_running_or_notify_cancel()
-            with suppress(OSError):  # The reader then fails the future, with the cause.
-                self.channel.send((number, verb, weights, code))
-        return future
+        try:
+            if verb != "save":  # Whoever has caught an error may well want to save.
+                self._raise_unnoticed()
+            arguments = tuple(
+                portable(one, "The loss") if callable(one) else one for one in arguments
+            )
+            # They are pickled apart, so that the call can be answered even if they cannot be read.
+            code = pickled(arguments, f"The arguments of {verb}")
+        except Exception as error:
+            if verb == "forward_backward":
+                self._send("spoil_gradient", weights, pickle.dumps([str(error)]))
+            raise
+        return self._send(verb, weights, code)
 
     def finish(self, waits: bool, raises: bool = False) -> None:
         """End the process, if it `waits` only after all calls but samples.
@@ -81,8 +82,7 @@ class SessionProcess(CommandProcess):
                 self._raise_unnoticed()
         finally:
             self._ended_by = self._ended_by or UserError(CLOSED)
-            with suppress(OSError):
-                self.channel.socket.shutdown(socket.SHUT_WR)
+            self._outbox.put(None)
             try:
                 self.process.wait(CLOSE_TIMEOUT_S)
             except subprocess.TimeoutExpired:
@@ -96,17 +96,38 @@ class SessionProcess(CommandProcess):
             error.add_note("This is the error of an earlier call, whose result was never read.")
             raise error
 
+    def _send(self, verb: str, weights: Any, code: bytes) -> Future[Any]:
+        # The next `optim_step` reports a pass's error, so it need not be raised twice.
+        future: Future[Any] = Future([] if verb == "forward_backward" else self._unnoticed)
+        number = next(self._numbers)
+        if verb == "sample":
+            future.add_done_callback(partial(self._pass_on_cancellation, number))
+        else:  # It cannot be cancelled, since a pass that is left out would change the gradient.
+            future.set_running_or_notify_cancel()
+        with self._lock:
+            if self._ended_by:
+                raise self._ended_by
+            self._pending[number] = future
+            self._outbox.put((number, verb, weights, code))
+        return future
+
     def _pass_on_cancellation(self, number: int, future: concurrent.futures.Future[Any]) -> None:
         if future.cancelled():
             self._pending.pop(number, None)
-            with self._sending, suppress(OSError):
-                self.channel.send((number, "cancel", None, b""))
+            self._outbox.put((number, "cancel", None, b""))
+
+    def _write(self) -> None:
+        """Send the calls. On the caller's thread, Ctrl-C could cut a message in half."""
+        with suppress(OSError):  # The reader then fails their futures, with the cause.
+            for message in iter(self._outbox.get, None):
+                self.channel.send(message)
+            self.channel.socket.shutdown(socket.SHUT_WR)
 
     def _read(self) -> None:
         try:
             self.serve()
         finally:
-            with self._sending:
+            with self._lock:
                 self._ended_by = self._ended_by or self.unexplained_end()
             for number in list(self._pending):
                 self._resolve(number, self._ended_by)

@@ -112,7 +112,9 @@ def wrong_keys(text, is_about_sft=False, is_about_sessions=False):
         for name in re.findall(r"(?<![^\s'+])(\.?[a-z_][a-z0-9_.]*?)(?:\.\*)?(?=[\s=]|$)", code):
             is_sft_key = (is_about_sft or "SFT" in paragraph) and key_exists(from_sft_name(name))
             is_short_key = is_about_sessions and key_exists(SESSIONS["session"].setting_of(name))
-            if looks_like_a_key(name) and not (key_exists(name) or is_sft_key or is_short_key):
+            is_argument = is_about_sessions and "." not in name
+            is_right = key_exists(name) or is_sft_key or is_short_key or is_argument
+            if looks_like_a_key(name) and not is_right:
                 wrong.append(name)
     return wrong
 

@@ -111,7 +111,7 @@ class _Caller:
             future.set_exception(UserError(why))
             return future
         if verb == "tokenizer":
-            future.set_result(self.session.tokenizer.backend)
+            future.set_result(pickle.dumps(self.session.tokenizer.backend))
             return future
         return getattr(self.session, verb)(weights, *arguments)
 

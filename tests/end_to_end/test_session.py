@@ -6,6 +6,9 @@ import re
 import runpy
 import subprocess
 import sys
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -158,6 +161,7 @@ def test_a_mistake_fails_its_call_and_its_step_and_nothing_else(session):
         ([good], "ppo", "advantages"),
         ([good], "cross_entropi", "cross_entropy"),
         ([good], lambda log_probs: 1 / 0, "ZeroDivisionError"),
+        ([good], lambda log_probs: log_probs * float("inf"), "The loss is -inf"),
     ]:
         session.forward_backward([good], "cross_entropy")
         failed, step = session.forward_backward(rows, loss), session.optim_step(1e-2)
@@ -165,11 +169,17 @@ def test_a_mistake_fails_its_call_and_its_step_and_nothing_else(session):
             failed.result()
         with pytest.raises(tandem.UserError, match="No step was taken"):
             step.result()
+    lock = threading.Lock()
+    with pytest.raises(tandem.UserError, match="cannot be sent"):
+        session.forward_backward([good], lambda log_probs: lock)
+    with pytest.raises(tandem.UserError, match="No step was taken"):
+        session.optim_step(1e-2).result()
     for prompt, options, message in [
         ("text", {}, "token ids, or a list of messages"),
         ([], {}, "0 tokens"),
         ([1] * 512, {}, "max_model_len"),
         ([-1], {}, "the token -1"),
+        (PROMPT, {"max_tokens": np.ones(2)}, "max_tokens is"),
         (PROMPT, {"temperature": float("nan"), "n": 0}, "(?s)n is 0.*temperature is nan"),
     ]:
         with pytest.raises(tandem.UserError, match=message):
@@ -178,6 +188,33 @@ def test_a_mistake_fails_its_call_and_its_step_and_nothing_else(session):
         session.frozen().sample(PROMPT).result()
     assert session.sample(PROMPT, 64, stop_ids=[]).cancel()
     np.testing.assert_array_equal(session.forward([good]).result().log_probs, before)
+
+
+def test_calls_beside_each_other_get_their_own_top_log_probs(session):
+    futures = {k: session.sample(PROMPT, max_tokens=3, top_log_probs=k) for k in (8, 0, 2)}
+    tops = {k: future.result()[0].top_ids for k, future in futures.items()}
+    assert (tops[8].shape[1], tops[0], tops[2].shape[1]) == (8, None, 2)
+
+
+def test_a_loss_reads_the_callers_own_config_from_any_thread(session, monkeypatch, tmp_path):
+    config = types.ModuleType("config")
+    config.__file__, config.FACTOR = str(tmp_path / "config.py"), 3
+    monkeypatch.setitem(sys.modules, "config", config)
+
+    def scored(_):
+        row = tandem.Row(PROMPT, [7])
+        return session.forward([row], lambda log_probs: config.FACTOR * log_probs).result()
+
+    with ThreadPoolExecutor(4) as threads:
+        for output in threads.map(scored, range(8)):
+            assert output.loss == pytest.approx(3 * output.log_probs[0][0])
+
+
+def test_saving_again_keeps_what_others_have_put_in_the_folder(session, tmp_path):
+    session.save(folder := tmp_path / "saved").result()
+    (folder / "notes.txt").write_text("mine")
+    session.save(folder, optimizer=False).result()
+    assert (folder / "notes.txt").read_text() == "mine" and not (folder / "shards").exists()
 
 
 def test_an_error_that_nobody_reads_is_raised_by_a_later_call(session):
@@ -237,6 +274,15 @@ def test_adapters_train_and_sample_side_by_side(model, tmp_path, layout):
         with pytest.raises(tandem.UserError, match="max_rank"):
             session.new_adapter(16)
         assert len(list(tmp_path.glob("session/snapshots-*/*"))) == 3
+
+        # The calls of other queues wait for a save into their folder, and so does closing.
+        other.forward_backward([tandem.Row(PROMPT, [7, 8, 9])], "cross_entropy")
+        other.optim_step(1e-2)
+        other.save(tmp_path / "other")
+        later = session.frozen(tmp_path / "other").sample(PROMPT, max_tokens=8)
+        other.save(tmp_path / "last")
+        other.close()
+        assert_sampled_from(stock_adapted(stock_model(model), tmp_path / "last"), later.result())
     assert not list(tmp_path.glob("session/snapshots-*"))
 
 

@@ -2,10 +2,11 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from config.errors import UserError
@@ -18,6 +19,8 @@ class Call:
     run: Callable[["Call"], Any]
     is_sampling: bool = False
     """Whether `run` only hands the call to the engines. Otherwise it returns the result."""
+    folder: Path | None = None
+    """The folder that it reads or writes. Such calls keep their order across queues."""
     future: Future[Any] = field(default_factory=Future)
 
     def execute(self) -> None:
@@ -50,6 +53,7 @@ class CallQueues:
 
     def __init__(self) -> None:
         self._queues: dict[Hashable, deque[Call]] = {}
+        self._by_folder: dict[Path, list[Call]] = {}
         self._lock = threading.Lock()
         self._has_news = threading.Event()
         self._closed_by: BaseException | None = None
@@ -62,30 +66,35 @@ class CallQueues:
         with self._lock:
             if not (error := self._closed_by):
                 self._queues.setdefault(queue, deque()).append(call)
+                if call.folder:
+                    self._by_folder.setdefault(call.folder, []).append(call)
         if error:
             call.fail(error)
         self._has_news.set()
         return call.future
 
-    def take(self, is_wanted: Callable[[Hashable, Call], bool]) -> Call | None:
+    def take(self, is_wanted: Callable[[Call], bool]) -> Call | None:
         """Return the first call of the queue that has waited longest, among the wanted ones."""
         with self._lock:
-            for name, calls in self._queues.items():
-                if is_wanted(name, calls[0]):
-                    call = self._queues.pop(name).popleft()
+            for name, call in self._ready():
+                if is_wanted(call):
+                    (calls := self._queues.pop(name)).popleft()
                     if calls:
                         self._queues[name] = calls
+                    self._leave_folder(call)
                     return call
         return None
 
     def has_computation(self) -> bool:
         """Return whether some queue's next call needs the models."""
         with self._lock:
-            return any(not calls[0].is_sampling for calls in self._queues.values())
+            return any(not call.is_sampling for _, call in self._ready())
 
     def fail(self, queue: Hashable, error: BaseException) -> None:
         with self._lock:
             calls = self._queues.pop(queue, ())
+            for call in calls:
+                self._leave_folder(call)
         for call in calls:
             call.fail(error)
 
@@ -102,3 +111,15 @@ class CallQueues:
         for name in names:
             self.fail(name, error)
         self._has_news.set()
+
+    def _ready(self) -> Iterator[tuple[Hashable, Call]]:
+        for name, calls in self._queues.items():
+            call = calls[0]
+            if not call.folder or self._by_folder[call.folder][0] is call:
+                yield name, call
+
+    def _leave_folder(self, call: Call) -> None:
+        if call.folder:
+            self._by_folder[call.folder].remove(call)
+            if not self._by_folder[call.folder]:
+                del self._by_folder[call.folder]

@@ -91,6 +91,7 @@ def _resolve(group: Group) -> None:
 def _sample(row: Batch, group: Group) -> Sample:
     first = group.episodes[0]
     assert first.sampling
+    top = first.sampling.top_log_probs  # A batch is as wide as its widest request.
     sets = None if row.kept_sets is None else row.kept_sets[0]
     return Sample(
         prompt=first.prompt.token_ids.tolist(),
@@ -99,7 +100,7 @@ def _sample(row: Batch, group: Group) -> Sample:
         log_probs=row.sampler_log_probs,
         is_truncated=bool(row.finish[0] == Finish.LENGTH),
         version=group.version,
-        top_ids=row.sampler_top_ids,
-        top_log_probs=row.sampler_top_log_probs,
+        top_ids=row.sampler_top_ids[:, :top] if top else None,
+        top_log_probs=row.sampler_top_log_probs[:, :top] if top else None,
         as_sampled=AsSampled(first.sampling.temperature, tuple(sets.encoded()) if sets else ()),
     )

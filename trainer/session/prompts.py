@@ -83,7 +83,7 @@ class Prompts:
         also = {"max_tokens": None, "seed": None, "temperature": 0}
         for name, (kind, lowest, highest) in ranges.items():
             value = getattr(settings, name)
-            if name in also and value == also[name]:
+            if name in also and isinstance(value, Real | None) and value == also[name]:
                 continue
             if not (isinstance(value, kind) and lowest <= value <= highest):
                 what = "a whole number" if kind is Integral else "a number"

@@ -1,6 +1,6 @@
 """`Session`: calls from any thread, which run on the main one and answer with futures.
 
-- A policy's calls take effect in their order. Policies take turns.
+- Calls on one policy, or on one folder, take effect in their order. Policies take turns.
 - A sample comes wholly from the weights as they were at its place in that order.
 - No call raises. A mistake fails its own future with a `UserError`, and harms no other policy.
 """
@@ -8,7 +8,7 @@
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -26,6 +26,8 @@ from trainer.session.prompts import Prompts, episodes_of
 from trainer.session.snapshots import Snapshots
 
 IDLE_CHECK_S = 1.0
+COMPUTATIONS_PER_SLEEP = 16
+"""After this many calls, samples no longer wait for further ones before the engine wakes."""
 
 
 class Session:
@@ -49,14 +51,15 @@ class Session:
         self._engine_version: int | None = None
         """The version of the whole model that the engines hold, or None while they sleep."""
         self._generates_until = 0.0
-        self._has_just_computed = False
+        self._computed_in_a_row = 0
 
     def create(self, name: str, adapter: NewAdapter) -> Future[None]:
         return self._queue(name, self._learners.create, name, adapter)
 
-    def remove(self, name: str) -> Future[None]:
-        """Free an adapter. Its calls that have not begun fail."""
-        self._calls.fail(name, UserError("The adapter was removed before this call began."))
+    def remove(self, name: str, after_its_calls: bool = False) -> Future[None]:
+        """Free an adapter. By default, its calls that have not begun fail."""
+        if not after_its_calls:
+            self._calls.fail(name, UserError("The adapter was removed before this call began."))
         return self._queue(name, self._remove, name)
 
     def forward(
@@ -68,7 +71,7 @@ class Session:
         top_k: int = 0,
     ) -> Future[Output]:
         arguments = weights, rows, loss, options or {}, top_k
-        return self._queue(weights, self._learners.forward, *arguments)
+        return self._queue(weights, self._learners.forward, *arguments, on=weights)
 
     def forward_backward(
         self, name: str, rows: Sequence[Row], loss: Loss, options: Mapping[str, Any] | None = None
@@ -84,18 +87,18 @@ class Session:
         return self._queue(name, self._learners.spoil_gradient, name, why)
 
     def save(self, name: str, folder: Path, with_optimizer: bool) -> Future[None]:
-        return self._queue(name, self._learners.save, name, folder, with_optimizer)
+        return self._queue(name, self._learners.save, name, folder, with_optimizer, on=folder)
 
     def load(self, name: str, folder: Path, with_optimizer: bool) -> Future[None]:
         """Replace a policy's state. An adapter with a new name is created."""
-        return self._queue(name, self._learners.load, name, folder, with_optimizer)
+        return self._queue(name, self._learners.load, name, folder, with_optimizer, on=folder)
 
     def sample(
         self, weights: Weights, prompt: Any, settings: SampleSettings
     ) -> Future[list[Sample]]:
         """Sample responses to token ids or messages. Cancelling the future abandons them."""
         start = partial(self._start_group, weights, prompt, settings)
-        return self._calls.add(weights, Call(start, is_sampling=True))
+        return self._calls.add(weights, Call(start, is_sampling=True, folder=_folder(weights)))
 
     def close(self) -> None:
         """Make `run` return after its current call. All that is unfinished fails."""
@@ -112,20 +115,23 @@ class Session:
             raise
         self._groups.fail(RunError("The session has been closed."))
 
-    def _queue(self, queue: Weights, verb: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        return self._calls.add(queue, Call(lambda _: verb(*arguments)))
+    def _queue(
+        self, queue: Weights, verb: Callable[..., Any], *arguments: Any, on: Weights = None
+    ) -> Future[Any]:
+        return self._calls.add(queue, Call(lambda _: verb(*arguments), folder=_folder(on)))
 
     def _take_turn(self) -> None:
-        # New groups would keep an engine from ever reaching the sleep that a computation needs.
-        is_draining = self._sleeps and not self._has_just_computed and self._calls.has_computation()
-        self._has_just_computed = False
-        while not is_draining and (call := self._calls.take(self._can_start_group)):
+        # Waking is slow, and new groups would keep the engine from ever reaching its next sleep.
+        is_overdue = self._computed_in_a_row >= COMPUTATIONS_PER_SLEEP
+        holds_samples = self._sleeps and not is_overdue and self._calls.has_computation()
+        while not holds_samples and (call := self._calls.take(self._can_start_group)):
             call.execute()
-        if self._may_compute and (call := self._calls.take(lambda _, one: not one.is_sampling)):
+            self._computed_in_a_row = 0
+        if self._may_compute and (call := self._calls.take(lambda one: not one.is_sampling)):
             self._compute(call)
         elif self._groups:
             self._groups.advance()
-        elif not is_draining:
+        else:
             self._generator.check_alive()
             self._calls.wait(IDLE_CHECK_S)
 
@@ -138,13 +144,14 @@ class Session:
         """Whether it is the models' turn. A sleep would make groups compute their tokens again."""
         return not self._groups or (not self._sleeps and time.monotonic() >= self._generates_until)
 
-    def _can_start_group(self, _: Hashable, call: Call) -> bool:
+    def _can_start_group(self, call: Call) -> bool:
         is_loaded = self._engine_version == self._actor.version
         # Loading new weights would change the groups that are running.
         return call.is_sampling and (is_loaded or not self._groups)
 
     def _compute(self, call: Call) -> None:
-        started, self._has_just_computed = time.monotonic(), True
+        started = time.monotonic()
+        self._computed_in_a_row += 1
         self._groups.pause()
         self._generator.start_background(self._groups.advance)
         try:
@@ -188,3 +195,7 @@ class Session:
         self._learners.remove(name)
         self._snapshots.forget(name)
         self._sample_calls.pop(name, None)
+
+
+def _folder(weights: Weights) -> Path | None:
+    return weights if isinstance(weights, Path) else None

@@ -74,10 +74,12 @@ def _completed(config: Config) -> Config:
         "has_images": False,
     }
     if config.model.uses_lora:
-        path = config.model.lora_adapter_path
-        rank = StoredAdapter(path).settings["r"] if path else config.model.lora_rank
-        most = config.session.max_rank or rank
-        values |= {"session.max_rank": most, f"{MODEL}.lora_rank": rank}
+        rank, alpha = config.model.lora_rank, config.model.lora_alpha
+        if path := config.model.lora_adapter_path:
+            stored = StoredAdapter(path).settings
+            rank, alpha = stored["r"], stored["lora_alpha"]
+        values |= {f"{MODEL}.lora_rank": rank, f"{MODEL}.lora_alpha": alpha}
+        values["session.max_rank"] = config.session.max_rank or rank
     return config.with_values(values)
 
 

@@ -17,7 +17,7 @@ RECORD = "tandem_policy.json"
 def saving_policy(folder: Path, with_optimizer: bool) -> Iterator[Path]:
     """Give a path to create a folder at, which takes the place of `folder` unless the block raises.
 
-    Only an earlier policy is replaced, and no other files.
+    Only an earlier policy is replaced. What others have put into its folder stays.
     """
     try:
         if folder.exists() and not (folder / RECORD).is_file() and any(folder.iterdir()):
@@ -26,23 +26,32 @@ def saving_policy(folder: Path, with_optimizer: bool) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
         try:
             yield partial
-            (partial / RECORD).write_text(record_text("policy", {"has_optimizer": with_optimizer}))
+            entries = sorted({RECORD, *(path.name for path in partial.iterdir())})
+            record = {"has_optimizer": with_optimizer, "entries": entries}
+            (partial / RECORD).write_text(record_text("policy", record))
             # Weights alone are saved at every step to sample from, and cannot wait for the disk.
             for path in partial.rglob("*") if with_optimizer else ():
                 sync(path)
             _put_in_place(partial, folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, KeyError) as error:
         raise UserError(f"{folder} cannot be written ({first_line(error)}).") from None
 
 
 def _put_in_place(complete: Path, folder: Path) -> None:
     earlier = folder.with_name(f".{folder.name}.earlier")
+    foreign = set()
+    if (folder / RECORD).exists():
+        own = read_record("policy", folder / RECORD)["entries"]
+        foreign = {path.name for path in folder.iterdir()}.difference(own)
     if folder.exists():
         shutil.rmtree(earlier, ignore_errors=True)
         folder.rename(earlier)
     complete.rename(folder)
+    for name in foreign:
+        if not (folder / name).exists():
+            (earlier / name).rename(folder / name)
     shutil.rmtree(earlier, ignore_errors=True)
 
 
