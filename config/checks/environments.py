@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+from config.checks.no_effect import Unused
 from config.schema import ROLLOUT, Config
-from config.schema.environments import ENVIRONMENTS, split_key
+from config.schema.environments import ENVIRONMENTS, key_in
 
 
 def in_each_environment(config: Config, check: Callable[[Config], Iterable[str]]) -> Iterator[str]:
@@ -15,20 +16,24 @@ def in_each_environment(config: Config, check: Callable[[Config], Iterable[str]]
         yield from (own.membership.about(text) for text in texts if text not in common)
 
 
-def notes_of_each(config: Config, notes: Callable[[Config], Iterable[str]]) -> Iterator[str]:
-    """Yield the notes on each environment, but none on a key of the run that another one uses."""
-    if not config.environments:
-        yield from notes(config)
-        return
-    said = ["\n".join(notes(own)) for own in config.by_environment.values()]
-    used = {one for one in config.given.values() if any(one not in text for text in said)}
+def unused_key_notes(
+    config: Config, find_unused: Callable[[Config], Iterable[Unused]]
+) -> Iterator[str]:
+    """Yield notes on keys without effect, but none on a run's key that some environment uses."""
+    found = {name: list(find_unused(own)) for name, own in config.by_environment.items()}
+    keys_of_each = [{key for one in unused for key in one.keys} for unused in found.values()]
+    unused_by_all = set.intersection(*keys_of_each)
 
-    def notes_on_the_rest(own: Config) -> Iterable[str]:
-        given = own.given.items()
-        rest = {key: one for key, one in given if split_key(one)[0] or one not in used}
-        return notes(own.with_values({"given": rest}))
+    def notes(own: Config) -> Iterator[str]:
+        name = own.membership.name
+        for keys, switch in found[name]:
+            noted = [
+                key for key in keys if key in unused_by_all or key_in(name, key) in config.given
+            ]
+            if noted:
+                yield Unused(noted, switch).note(own)
 
-    yield from in_each_environment(config, notes_on_the_rest)
+    yield from in_each_environment(config, notes)
     for key in ("data.train_files", "data.val_files"):
         is_replaced = [key in own for own in config.environments.values()]
         if config.value(key) and is_replaced and all(is_replaced):

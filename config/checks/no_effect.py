@@ -1,6 +1,7 @@
 """Find the settings that the user set and that have no effect because of another setting."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from config.checks import distillation, teachers
 from config.compat.older_names import GLOBAL_MICRO_BATCH_KEYS
@@ -30,20 +31,32 @@ The middle is left out if it is only whether that switch is on.
 """
 
 
+class Unused(NamedTuple):
+    """Keys that have no effect, by their current names, and the switch that would give them one."""
+
+    keys: list[str]
+    switch: str
+
+    def note(self, config: Config) -> str:
+        names = ", ".join(config.given[key] for key in self.keys)
+        verb = "has" if len(self.keys) == 1 else "have"
+        return f"{names} {verb} no effect without {self.switch}."
+
+
 def without_effect(
     config: Config, further_rules: list[Rule], needs_reference: bool
-) -> Iterator[str]:
-    """Yield a note for each rule that some of the user's keys break.
+) -> Iterator[Unused]:
+    """Yield the user's keys that break a rule, for each rule that some do.
 
     A key is named only for the first such rule.
     """
     # A user who sets a key to false gets what they asked for, so that needs no note.
     disabled = {key for key in config.given if key in SETTINGS and config.value(key) is False}
-    remaining = {
-        key: spelling
+    remaining = [
+        key
         for key, spelling in config.given.items()
         if spelling not in config.accepted and key not in disabled
-    }
+    ]
     rules = [
         *further_rules,
         *_preference_rules(config),
@@ -59,9 +72,9 @@ def without_effect(
     for rule in rules:
         pattern, switch = rule[0], rule[-1]
         has_effect = rule[1] if len(rule) == 3 else _is_on(config, switch)
-        keys = [key for key in remaining if not has_effect and matches(key, [pattern])]
-        if names := ", ".join(map(remaining.pop, keys)):
-            yield f"{names} {'has' if len(keys) == 1 else 'have'} no effect without {switch}."
+        if keys := [key for key in remaining if not has_effect and matches(key, [pattern])]:
+            remaining = [key for key in remaining if key not in keys]
+            yield Unused(keys, switch)
 
 
 def _is_on(config: Config, switch: str) -> bool:

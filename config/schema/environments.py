@@ -68,7 +68,11 @@ class Share(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _apportioned(weights: tuple[float, ...], prompts: int) -> list[int]:
-    """Divide by Sainte-Laguë's method, which is exact where it can be and never takes back."""
+    """Divide by Sainte-Laguë's method, which is exact where it can be and never takes back.
+
+    `Mixture` orders data sets by the same method, but rounds a weight such as 1/3 to a simple ratio
+    first. The two then break ties differently, and stored runs depend on each.
+    """
     exact = [Fraction(str(weight)) for weight in weights]
     if not (total := sum(exact)):
         return [0] * len(weights)

@@ -103,6 +103,12 @@ class Mode:
         size = self._run_batch_size
         return self._share.among(last * size) - self._share.among((first - 1) * size)
 
+    def room_in_time(self, started: int, step: int) -> float:
+        """Return how many groups are trained after `step`, until one from `started` is too old."""
+        if math.isinf(self.max_staleness):
+            return math.inf
+        return self.trained_in(step + 1, started + int(self.max_staleness))
+
     def capacity(self, step: int) -> int:
         """Return how many groups may be in flight during a step, its own included."""
         before = (step - 1) * self._run_batch_size

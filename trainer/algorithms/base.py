@@ -51,9 +51,7 @@ class Setup:
     @property
     def length(self) -> RunLength:
         """Where training ends. A run that only validates has no such end."""
-        return RunLength(
-            self.training_rows.trained_count, self.config.data.train_batch_size, self.config.trainer
-        )
+        return RunLength.of(self.config, self.training_rows)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from config.checks.conflicts import conflicts
-from config.checks.environments import in_each_environment, notes_of_each
-from config.checks.no_effect import Rule, without_effect
+from config.checks.environments import in_each_environment, unused_key_notes
+from config.checks.no_effect import Rule, Unused, without_effect
 from config.compat.older_names import changed_defaults
 from config.errors import UserError, suggestion
 from config.schema import ACTOR, REF, ROLLOUT, Config
@@ -118,11 +118,15 @@ def _gdpo_problems(config: Config) -> Iterator[str]:
 
 def setting_notes(config: Config) -> Iterator[str]:
     """Yield what the user should know about a config that can run."""
-    return notes_of_each(config, _notes_of_one)
+    yield from unused_key_notes(config, _unused_keys)
+    yield from in_each_environment(config, _notes_of_one)
+
+
+def _unused_keys(config: Config) -> Iterator[Unused]:
+    return without_effect(config, list(_algorithm_rules(config)), needs_reference(config))
 
 
 def _notes_of_one(config: Config) -> Iterator[str]:
-    yield from without_effect(config, list(_algorithm_rules(config)), needs_reference(config))
     yield from changed_defaults(config)
     estimator = ESTIMATORS[config.algorithm.adv_estimator]
     compares = config.reads_advantages and estimator.compares_responses

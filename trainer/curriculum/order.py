@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from config.errors import UserError
-from config.schema import DataConfig, TrainerConfig
+from config.schema import Config, DataConfig, TrainerConfig
 from rollout.batch import Array, Batch
 from trainer.curriculum.base import Curriculum, Demand, Group, Verdict, known
 from trainer.curriculum.mixture import Mixture
+from trainer.data.mixed_rows import MixedRows
 from trainer.data.prompts import PromptSet
 from trainer.monitoring.metrics import MOST_SOURCES, Metrics
 from trainer.storage.checkpoint import Progress
@@ -36,6 +37,11 @@ class RunLength:
         self.total_prompts = self.epoch_prompts * trainer.total_epochs
         most_steps = self.total_prompts // batch_size
         self.total_steps = min(most_steps, trainer.total_training_steps or most_steps)
+
+    @classmethod
+    def of(cls, config: Config, rows: MixedRows) -> "RunLength":
+        """Return the length of a run on these training rows."""
+        return cls(rows.trained_count, config.data.train_batch_size, config.trainer)
 
     def epoch(self, progress: Progress) -> int:
         return progress.prompts_drawn // self.epoch_prompts

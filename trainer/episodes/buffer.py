@@ -10,7 +10,6 @@
 Synchronous training is the mode with room for one batch and a staleness of 0.
 """
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -136,10 +135,5 @@ class Buffer:
         # After a resume with a lower bound, it may be too late in any case. The oldest go first.
         if self.mode.drops_stale or rest[0].id > batch[-1].id:
             return True
-        return all(self._later_places(group) > place for place, group in enumerate(rest))
-
-    def _later_places(self, group: Group) -> float:
-        """Return how many groups the later steps take that may still train this one."""
-        if math.isinf(left := self._steps_left(group)):
-            return left
-        return self.mode.trained_in(self.step + 1, self.step + int(left))
+        room = (self.mode.room_in_time(group.started, self.step) for group in rest)
+        return all(groups > ahead for ahead, groups in enumerate(room))

@@ -5,7 +5,6 @@ progress only counts the trained prompts. An environment that is removed keeps i
 its unfinished groups, for the case that it comes back.
 """
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -35,12 +34,11 @@ def joined_snapshot(earlier: Snapshot, own: dict[str, Snapshot], batch_size: int
 def _in_time(place: Progress, config: Config) -> Progress:
     """Return a place without the groups that a share which has shrunk could not train in time."""
     mode, backlog = config.mode, place.backlog
-    if math.isinf(mode.max_staleness) or mode.drops_stale:
+    if mode.drops_stale:
         return place
     kept: list[int] = []
     for index, age in enumerate(backlog.ages):
-        last_step = place.step - age + int(mode.max_staleness)
-        if mode.trained_in(place.step + 1, last_step) > len(kept):
+        if mode.room_in_time(place.step - age, place.step) > len(kept):
             kept.append(index)
     if dropped := len(backlog.ages) - len(kept):
         note = f"{dropped} unfinished groups are dropped, since they would now become too stale."

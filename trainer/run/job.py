@@ -215,8 +215,7 @@ class Job:
 
     @property
     def _length(self) -> RunLength:
-        rows, config = self.training_rows.trained_count, self.config
-        return RunLength(rows, config.data.train_batch_size, config.trainer)
+        return RunLength.of(self.config, self.training_rows)
 
     def _require_steps_left(self, changes: Iterable[str]) -> None:
         """Raise if fewer environments have made the epochs so short that the run would just end."""
