@@ -82,10 +82,17 @@ def interpret(written: dict[str, Any], entry: str = "ppo") -> tuple[Config, list
     A setting with an invalid value keeps its default, so that the remaining problems can still be
     found.
     """
-    return interpret_environments(written, partial(_interpret_run, command=COMMANDS[entry]))
+    # A key of the user's own is no mistake if any value refers to it, in whichever environment.
+    interpolated_keys = re.findall(r"\$\{([\w.]+)", str(list(written.values())))
+    interpret_one = partial(
+        _interpret_run, command=COMMANDS[entry], interpolated_keys=interpolated_keys
+    )
+    return interpret_environments(written, interpret_one)
 
 
-def _interpret_run(written: dict[str, Any], command: Command) -> tuple[Config, list[str]]:
+def _interpret_run(
+    written: dict[str, Any], command: Command, interpolated_keys: list[str]
+) -> tuple[Config, list[str]]:
     supervised = command.is_supervised
     rl_names = {key: from_sft_name(key) if supervised else key for key in written}
     written = {
@@ -141,7 +148,6 @@ def _interpret_run(written: dict[str, Any], command: Command) -> tuple[Config, l
     problems += translate_async(asynchronous, values, given)
     dtypes = {key: resolved(key) for key in DTYPE_KEYS if key in given}
     problems += translate_dtypes(dtypes, values, given)
-    interpolated_keys = re.findall(r"\$\{([\w.]+)", str(list(written.values())))
     for key, spelling in given.items():
         is_interpolated = any(is_under(spelling, name) for name in interpolated_keys)
         if key in accepted:

@@ -64,6 +64,28 @@ def test_the_runs_key_does_not_go_to_an_environments_own_server():
     assert headers == [{"Authorization": "x"}, {}]
 
 
+def test_the_runs_key_does_not_go_to_an_environments_own_verifiers_client():
+    client = f"{ROLLOUT}.agent.verifiers.env.user.client"
+    of_run = {"base_url": "http://localhost:1", "api_key_var": "KEY", "headers": {"Token": "x"}}
+    config = job_of(
+        *TWO,
+        f"{client}={{base_url:'http://localhost:1',api_key_var:KEY,headers:{{Token:x}}}}",
+        f"environments.b.{client}.base_url=http://localhost:2",
+    )
+    options = [own.rollout.agent.verifiers.env for own in config.by_environment.values()]
+    assert [one["user"]["client"] for one in options] == [
+        of_run,
+        {"base_url": "http://localhost:2"},
+    ]
+
+
+def test_a_key_of_the_users_own_may_serve_only_one_environment():
+    config = job_of(*TWO, "greeting=Hi", "environments.b.data.system_prompt=${greeting}")
+    assert [own.data.system_prompt for own in config.by_environment.values()] == [None, "Hi"]
+    with pytest.raises(UserError, match="Unknown key greeting"):
+        job_of(*TWO, "greeting=Hi")
+
+
 def test_another_command_stays_in_the_runs_workspace():
     agent = f"{ROLLOUT}.agent"
     run = f"{agent}={{command:first,workspace:{{enable:true}}}}"
