@@ -171,6 +171,7 @@ class TestVerifiers:
             (None, "no such environment"),
             ("import absent_library", "No module named 'absent_library'"),
             ("def load_environment(): ...", "0.3 or earlier"),
+            ("import verifiers.utils.import_utils", "0.3 or earlier"),
             ("import os; os._exit(4)", "exit status 4"),
         ],
     )

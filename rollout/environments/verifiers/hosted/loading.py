@@ -1,6 +1,7 @@
 """Load an environment with defaults that keep it on this machine and suit training."""
 
 import copy
+import re
 from typing import Any
 
 import verifiers.v1 as vf
@@ -37,12 +38,15 @@ def _require_taskset(name: str) -> None:
     except ModuleNotFoundError as error:
         # The library says the same if it is one of the environment's own imports that fails.
         missing = getattr(error.__cause__, "name", None)
-        if missing != module_name:
+        if missing == module_name:
+            raise NotAllowedError(
+                "There is no such environment. Install its package beside verifiers, or give the "
+                "path of its file or folder."
+            ) from None
+        # Today's library has no module outside v1, such as verifiers.utils.
+        if not re.match(r"verifiers\.(?!v1\b)", missing or ""):
             raise error.__cause__ or error from None
-        raise NotAllowedError(
-            "There is no such environment. Install its package beside verifiers, or give the path "
-            "of its file or folder."
-        ) from None
+        module = None
     except (ImportError, AttributeError) as error:
         if "'verifiers'" not in str(error):
             raise
