@@ -41,6 +41,15 @@ DIGITS = """
 def digits(completions, **_):
     return [-1 - sum(map(ord, reply[-1]["content"])) % 7 for reply in completions]
 """
+SAMPLER = """
+class EveryOther:
+    def __init__(self, rows):
+        self.row = 0
+
+    def choose(self, count):
+        self.row += 2 * count
+        return list(range(self.row - 2 * count, self.row, 2))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -174,6 +183,48 @@ def test_a_run_of_one_gains_an_environment_loses_it_and_gets_it_back(tmp_path, m
     shutil.rmtree(tmp_path / "run/global_step_5/actor/huggingface")
     with pytest.raises(UserError, match="the run has 1 steps, and it is at step 5"):
         train(*line, *second, "trainer.total_epochs=1")
+
+
+def short_run(folder, model):
+    """Return a run of small steps, which does not validate before it trains."""
+    return [
+        *letter_task(folder, model),
+        "data={train_batch_size:2,max_response_length:2,val_files:[]}",
+        f"{ROLLOUT}.n=2",
+        "trainer.val_before_train=false",
+    ]
+
+
+def test_an_epoch_does_not_count_the_rows_of_an_environment_that_only_validates(tmp_path, model):
+    file = write_parquet(tmp_path / "four.parquet", [verl_row(f"Say {n}") for n in range(4)])
+    train(
+        *short_run(tmp_path, model),
+        *own("trained", f"data.train_files={file}"),
+        *own("watched", "weight=0", f"data={{train_files:{file},val_fraction:0.25}}"),
+        "trainer={total_epochs:1,total_training_steps:null}",
+    )
+    assert series(read_metrics(tmp_path), "source/trained/share") == [1, 1]
+
+
+def test_a_renamed_environments_sampler_goes_on(tmp_path, model):
+    (tmp_path / "sampler.py").write_text(SAMPLER)
+    line = [*short_run(tmp_path, model), f"trainer.rollout_data_dir={tmp_path}/dump"]
+    sampler = f"data.sampler={{class_path:{tmp_path}/sampler.py,class_name:EveryOther}}"
+    train(*line, *own("old", sampler), "trainer.total_training_steps=1")
+    train(*line, *own("new", sampler), "trainer.total_training_steps=2")
+    assert (rows_trained(tmp_path, "old"), rows_trained(tmp_path, "new")) == ([0, 2], [4, 6])
+
+
+def test_a_users_field_may_be_named_as_the_judges_cost(tmp_path, model):
+    (file := tmp_path / "cost.py").write_text(
+        "def compute_score(solution_str): return {'score': len(solution_str), 'judge_cost': 0.25}"
+    )
+    line = [*short_run(tmp_path, model), f"custom_reward_function.path={file}"]
+    train(*line, f"data.val_files={tmp_path}/val.parquet", "trainer.total_training_steps=1")
+    metrics = read_metrics(tmp_path)[1]
+    assert metrics["reward/judge_cost/mean"] == 0.25
+    assert not [name for name in metrics if "judge/" in name]
+    assert '"judge_cost"' in (tmp_path / "run/samples/step_1.json").read_text()
 
 
 def test_agent_name_chooses_a_rows_environment(tmp_path, model):

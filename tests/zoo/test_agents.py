@@ -8,8 +8,10 @@ from rollout.chat.interface import RefusedError
 from rollout.chat.request import Chat
 from rollout.chat.template import written_call
 from tests.end_to_end.test_agent_endpoint import assert_exact, branching_task
+from tests.end_to_end.test_environments import own, three_environments
 from tests.support.agents import assert_each_token_is_trained_once_in_its_context, open_episode
-from tests.support.launches import ROLLOUT, job_of, read_metrics
+from tests.support.launches import GAP, ROLLOUT, ROOT, job_of, read_metrics, series, train
+from tests.support.peers import needs_verifiers
 from tests.support.tool_episodes import ARGUMENTS, QUESTION, TOOLS, as_the_template_writes_it
 from tests.zoo.families import FAMILIES
 from trainer.run.launch import launch
@@ -72,3 +74,23 @@ def test_the_gap_of_an_agent_that_branches(zoo, family, tmp_path, keeps_thinking
         )
     )
     assert_exact(read_metrics(tmp_path))
+
+
+@pytest.mark.slow
+@needs_verifiers
+@pytest.mark.parametrize("family", ["qwen3_5", "gpt_oss", "gemma3"])
+def test_a_mix_keeps_its_shares_and_its_tokens(zoo, family, tmp_path):
+    train(
+        *three_environments(tmp_path, zoo(family)),
+        *own("agent", "data.max_response_length=256"),
+        *own("digits", "data.max_prompt_length=640"),
+        *own("words", f"data.train_files=verifiers:{ROOT}/examples/verifiers/pick_word.py"),
+        *own("words", "data.generated_rows=20"),
+        "data={max_prompt_length:640,train_batch_size:5}",
+        "trainer={total_training_steps:2,val_before_train:false}",
+    )
+    metrics = read_metrics(tmp_path)
+    for name in ("agent", "digits", "words"):
+        assert series(metrics, f"source/{name}/share") == [0.2, 0.2]
+    assert series(metrics, "source/agent/turns/mean") == [2, 2]
+    assert max(series(metrics, GAP)) < 1e-3 and not any(series(metrics, "reward/failures"))

@@ -24,6 +24,7 @@ LONGEST_TEXT, LONGEST_FIELD = 2000, 200
 LONGEST_EPISODE, LONGEST_FAILURE = 6000, 600
 FAILURE_FIELDS = ("failure", "failure_kind")
 JUDGES_REASON, LONGEST_REASON = "judge_reason", 1000
+JUDGES_COST = "judge_cost"
 
 
 def is_kept(step: int, latest: int) -> bool:
@@ -113,7 +114,8 @@ def _response(row: Batch, advantage: float | None, secrets: KnownSecrets) -> dic
         {name: column[0] for name, column in row.extras.items() if column[0] is not None}
     )
     cause, kind = (fields.pop(name, None) for name in FAILURE_FIELDS)
-    fields.pop("judge_cost", None)
+    if isinstance(fields.get(JUDGES_COST), dict):  # Any other is a user's field of that name.
+        del fields[JUDGES_COST]
     reason = fields.pop(JUDGES_REASON, None)
     if fields.get("feedback") == reason:
         fields.pop("feedback", None)
