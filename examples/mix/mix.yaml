@@ -9,8 +9,6 @@ data:
   max_response_length: 16
   val_max_samples: 100
   system_prompt: You may use the tool calculate.
-custom_reward_function:
-  path: ${examples}/demo/score.py
 actor_rollout_ref:
   model:
     path: ./runs/mix-sft
@@ -28,14 +26,18 @@ environments:
   sums:
     weight: 2
     data:
-      train_files: data/arithmetic/train.parquet
-      val_files: data/arithmetic/test.parquet
+      train_files: data/boxed/train.parquet
+      val_files: data/boxed/test.parquet
+    custom_reward_function:
+      path: ${examples}/mix/boxed.py
   products:
     data:
       train_files: data/products/train.parquet
       val_files: data/products/test.parquet
       val_max_samples: 32
       max_response_length: 96
+    custom_reward_function:
+      path: ${examples}/demo/score.py
     actor_rollout_ref:
       rollout:
         n: 4
@@ -43,6 +45,7 @@ environments:
           enable: true
           function_tool_path: ${examples}/calculator/tools.py
           max_assistant_turns: 2
+  # This one scores its own episodes.
   words:
     data:
       train_files: verifiers:${examples}/verifiers/pick_word.py
@@ -54,6 +57,3 @@ environments:
             env:
               taskset:
                 num_words: 5
-    # The environment scores its own episodes.
-    custom_reward_function:
-      path: null

@@ -233,8 +233,7 @@ def test_three_environments_teach_the_real_model_at_once(tmp_path, mode):
         "mix/run.sh", tmp_path, f"trainer={{default_local_dir:run,v1:{{trainer_mode:{mode}}}}}"
     )
     metrics = read_metrics(tmp_path)
-    # The gain on the sums is within the noise of their 100 rows.
-    for name in ("products/acc", "words/reward"):
+    for name in ("sums/acc", "products/acc", "words/reward"):
         first, last = series(metrics, f"val-core/{name}/mean@1")
         assert last > first + 0.05, name
     assert set(series(metrics, "source/sums/share")) == {0.5}

@@ -112,6 +112,26 @@ def products() -> dict[str, list[Row]]:
     return {"sft": conversations[:256], "test": rows[256:320], "train": rows[320:]}
 
 
+def boxed() -> dict[str, list[Row]]:
+    """Return the arithmetic questions, each with the request to box its answer.
+
+    The `sft` split answers rightly, but follows the request only one time in three.
+    """
+
+    def with_request(row: Row) -> Row:
+        question = f"{row['extra_info']['question']} Box the answer."
+        truth, index = row["reward_model"]["ground_truth"], row["extra_info"]["index"]
+        return verl_row("boxed", question, truth, index=index)
+
+    splits = {split: list(map(with_request, rows)) for split, rows in arithmetic().items()}
+    conversations = []
+    for index, row in enumerate(splits["train"][:256]):
+        truth = row["reward_model"]["ground_truth"]
+        text = f"It is {truth}." if index % 3 else f"It is \\boxed{{{truth}}}."
+        conversations.append({"messages": [*row["prompt"], {"role": "assistant", "content": text}]})
+    return {"sft": conversations, "train": splits["train"][256:], "test": splits["test"]}
+
+
 def answers() -> dict[str, list[Row]]:
     """Return the arithmetic questions for a whole pipeline. No question is in two stages.
 
@@ -152,6 +172,7 @@ def answers() -> dict[str, list[Row]]:
 DATA_SETS = {
     "answers": answers,
     "arithmetic": arithmetic,
+    "boxed": boxed,
     "countdown": countdown,
     "shapes": shapes,
     "products": products,
