@@ -10,6 +10,9 @@ OPENENV := 'openenv>=0.10,<0.11'
 VERIFIERS := 'verifiers>=0.4,<0.5'
 # A slow test reads exports with this older release.
 TRANSFORMERS_4 := 'transformers==4.57.*' 'tokenizers==0.22.*' 'huggingface-hub==0.36.*'
+# Slow tests run the cookbook's recipes. It gets only what those import and the tests' environment lacks.
+COOKBOOK := tinker-cookbook==0.8.1
+COOKBOOK_NEEDS := 'chz>=0.4,<0.5' 'blobfile>=3,<5' 'termcolor>=2,<4' 'pylatexenc>=2,<3'
 
 .PHONY: demo env harnesses verifiers test test-slow lint bench docs model-table
 
@@ -74,6 +77,8 @@ bench: .venv/.bench
 	$(BIN)/python scripts/install_torchvision.py
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/transformers_4 $(TRANSFORMERS_4)
 	$(INSTALL) --upgrade --no-warn-conflicts --target .venv/fastmcp_3 'fastmcp>=3,<4'
+	$(INSTALL) --no-deps --upgrade --target .venv/cookbook $(COOKBOOK)
+	$(INSTALL) --upgrade --no-warn-conflicts --target .venv/cookbook $(COOKBOOK_NEEDS)
 	touch $@
 
 .venv/.verifiers: .venv/.tandem

@@ -35,7 +35,7 @@ PREFERENCE_DEFAULTS = DEFAULTS | {
     "data.train_batch_size": 64,
     "trainer.total_epochs": 1,
 }
-SESSION_ONLY = ["session.*"]
+SESSION_ONLY = ["session.*", "serve.*"]
 MICRO_BATCH = "{max_token_len_per_gpu,micro_batch_size_per_gpu,use_dynamic_bsz}"
 OF_SESSIONS = [
     "{session.*,ray_kwargs.*,actor_rollout_ref.nccl_timeout}",
@@ -88,7 +88,8 @@ class Command:
     def refusal(self, key: str, spelling: str) -> str:
         """Say why it takes no value for a setting that it does not read."""
         if matches(key, SESSION_ONLY):
-            return f"{spelling} is a setting of sessions, not of `tandem {self.name}`. Remove it."
+            owner = "sessions" if SESSIONS["session"].reads(key) else "`tandem serve`"
+            return f"{spelling} is a setting of {owner}, not of `tandem {self.name}`. Remove it."
         if matches(key, RL_ONLY):
             reader = "SFT" if self.name == "sft" else f"`tandem {self.name}`"
             return f"{spelling} is an RL setting, which {reader} does not read. Remove it."
@@ -142,6 +143,10 @@ class SessionCommand(Command):
         return renamed(key, ((full, short) for short, full in SHORT_NAMES.items()))
 
     def refusal(self, key: str, spelling: str) -> str:
+        if key.startswith("serve."):
+            return f"{spelling} is a setting of `tandem serve`, not of {self.run_name}. Remove it."
+        if matches(key, self.refused):
+            return f"Each client of {self.run_name} chooses its own {spelling}. Remove it."
         return (
             f"{spelling} is not read by {self.run_name}, whose calls bring their own data, loss, "
             "optimizer and sampling. Remove it."
@@ -150,9 +155,25 @@ class SessionCommand(Command):
 
 # In an asynchronous mode, the engines take new requests as they run.
 SESSION_DEFAULTS = {MODE: "colocate_async", "algorithm.adv_estimator": "grpo"}
+SERVER_DEFAULTS = SESSION_DEFAULTS | {
+    f"{MODEL}.lora_rank": 1,  # This only turns LoRA on. Each client chooses its own adapter.
+    "session.max_rank": 32,
+    # A pass would otherwise have to wait for every other client's samples.
+    f"{ROLLOUT}.free_cache_engine": False,
+    "trainer.default_local_dir": "runs/serve",
+}
 SESSIONS = {
     command.name: command
-    for command in (SessionCommand("session", "a session", [], SESSION_DEFAULTS, OF_SESSIONS),)
+    for command in (
+        SessionCommand("session", "a session", [], SESSION_DEFAULTS, OF_SESSIONS),
+        SessionCommand(
+            "serve",
+            "`tandem serve`",
+            [f"{MODEL}.lora_*", "trainer.seed"],
+            SERVER_DEFAULTS,
+            [*OF_SESSIONS, "serve.*"],
+        ),
+    )
 }
 COMMANDS = {
     command.name: command

@@ -66,8 +66,8 @@ def test_the_wheel_holds_every_file_of_the_packages_and_its_licence(source, whee
 
 def test_the_command_offers_every_entry_point(capsys):
     modules = {
-        file.stem
-        for file in ROOT.glob("trainer/*.py")
+        file.relative_to(ROOT / "trainer").parts[0].removesuffix(".py")
+        for file in (*ROOT.glob("trainer/*.py"), *ROOT.glob("trainer/*/__main__.py"))
         if '__name__ == "__main__"' in file.read_text()
     }
     assert modules == {module for module, _ in COMMANDS.values()}

@@ -20,6 +20,7 @@ COMMANDS = {
     "sft": ("main_sft", "fine-tune on demonstrations"),
     "dpo": ("main_dpo", "learn from preferences with DPO or a relative"),
     "rm": ("main_rm", "train a reward model"),
+    "serve": ("serve", "serve a model to Tinker's SDK, to train and to sample"),
     "doctor": ("doctor", "check a launch, or the installation"),
     "prepare": ("prepare", "build a data set"),
     "evaluate": ("evaluate", "measure a model's accuracy and pass@k"),

@@ -17,6 +17,7 @@ from config.schema.modes import Mode
 from config.schema.preference import PreferenceConfig
 from config.schema.reward import RewardConfig
 from config.schema.rollout import RolloutConfig
+from config.schema.serve import ServeConfig
 from config.schema.session import SessionConfig
 from config.schema.teachers import TeachersConfig
 from config.schema.trainer import ProfilerConfig, RayConfig, TrainerConfig
@@ -73,6 +74,7 @@ class Config:
     distillation: TeachersConfig = section(TeachersConfig)
     trainer: TrainerConfig = section(TrainerConfig)
     session: SessionConfig = section(SessionConfig)
+    serve: ServeConfig = section(ServeConfig)
     global_profiler: ProfilerConfig = section(ProfilerConfig)
     ray_kwargs: RayConfig = section(RayConfig)
     environments: dict[str, Any] = setting({})

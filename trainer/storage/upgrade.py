@@ -67,6 +67,7 @@ STEPS: dict[str, list[Callable[[Record], Record]]] = {
     "warnings": [],
     "never_solved": [],
     "owner": [],
+    "served_checkpoint": [],
     "policy": [],
 }
 """For each kind of record, the steps that lead from format 1 to today's."""
