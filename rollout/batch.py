@@ -1,7 +1,6 @@
 """The batch type that all packages exchange: rows of tokens in flat arrays, never padded."""
 
 import functools
-import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollout.branches import NOTHING, Branch, branches_of
+from rollout.image_input import ImageInput
 
 Array = NDArray[Any]
 SAMPLE_BITS = 16
@@ -28,41 +28,6 @@ class Finish(IntEnum):
     LENGTH = 1
     PAUSED = 2
     """The response is unfinished, and goes on under later weights."""
-
-
-@dataclass(frozen=True, eq=False)
-class ImageInput:
-    """An image that is resized and cut into patches or tiles, but not yet normalised."""
-
-    pixels: Array
-    """The bytes, as [pieces, channels, ...]. The pieces are patches if there is a `grid`, and
-    square tiles otherwise."""
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    digest: str
-    grid: tuple[int, int, int] | None = None
-    """The frames that one patch stands for, and the number of rows and columns of patches."""
-    merge: int = 1
-    """One token stands for a square of `merge` by `merge` patches."""
-    places: Array = field(default_factory=lambda: np.arange(0))
-    """The indices of the image's tokens in the row."""
-
-    def at(self, places: Array) -> "ImageInput":
-        return replace(self, places=places)
-
-
-def token_keys(token_ids: Sequence[int] | Array, image_inputs: Iterable[ImageInput]) -> Array:
-    """Return numbers that are equal only where two sequences are.
-
-    The token ids alone would not tell images apart.
-    """
-    keys = np.array(token_ids, dtype=np.int64)
-    for image in image_inputs:
-        # Negative keys cannot equal a token's id.
-        keys[image.places] = -1 - (
-            int.from_bytes(hashlib.blake2b(image.digest.encode(), digest_size=7).digest())
-        )
-    return keys
 
 
 @dataclass(frozen=True)

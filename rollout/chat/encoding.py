@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Protocol
 
 from config.errors import first_line
 from config.schema import MODEL, ROLLOUT
-from rollout.batch import ImageInput
 from rollout.chat.interface import RefusedError
 from rollout.chat.message_order import MessageOrder
 from rollout.chat.request import (
@@ -20,6 +19,7 @@ from rollout.chat.request import (
 )
 from rollout.chat.template import MARK, CallForm, call_form, continuation
 from rollout.chat.tool_calls import as_hermes
+from rollout.image_input import ImageInput
 from rollout.replies import OPEN, OPENED_BY_PROMPT
 from rollout.tokenizer import Tokenizer
 

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rollout.batch import Array, ImageInput, Prompt, shared_length, token_keys
+from rollout.batch import Array, Prompt, shared_length
 from rollout.chat.encoding import Encoded
 from rollout.engines.base import Completion
 from rollout.episodes import Transcript
+from rollout.image_input import ImageInput, token_keys
 
 
 @dataclass(eq=False)

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from rollout.batch import Array, Finish, ImageInput
+from rollout.batch import Array, Finish
 from rollout.engines.constraints import Constraint
+from rollout.image_input import ImageInput
 from rollout.kept_sets import UNRESTRICTED
 
 if TYPE_CHECKING:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollout.batch import Array, ImageInput
+from rollout.batch import Array
+from rollout.image_input import ImageInput
 from rollout.models.specs import spec_of
 from rollout.transfer import to_device
 

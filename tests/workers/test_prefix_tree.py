@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from rollout.batch import Batch, ImageInput, Prompt
+from rollout.batch import Batch, Prompt
+from rollout.image_input import ImageInput
 from tests.support import naive
 from tests.support.agents import trained_with_contexts
 from tests.support.launches import ACTOR

@@ -12,7 +12,8 @@ from typing import cast
 import numpy as np
 
 from config.log import log
-from rollout.batch import Array, Batch, token_keys
+from rollout.batch import Array, Batch
+from rollout.image_input import token_keys
 from trainer.algorithms.base import Setup
 from trainer.algorithms.supervised import GivenRows, in_batches
 from trainer.cluster.model import Model

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from config.errors import UserError, first_line
 from config.schema import MODEL, DataConfig
-from rollout.batch import ImageInput
 from rollout.chat.tool_calls import selected_tools
 from rollout.environments.tools.client import Schemas
+from rollout.image_input import ImageInput
 from rollout.tokenizer import Messages, Tokenizer
 from tandem_internal.machine import usable_cores
 from trainer.data.examples import Example

@@ -14,7 +14,8 @@ import numpy as np
 
 from config.errors import StopError, UserError, first_line
 from config.schema import DataConfig
-from rollout.batch import Array, ImageInput
+from rollout.batch import Array
+from rollout.image_input import ImageInput
 from rollout.models.files import has_image_processor
 from rollout.models.specs import MODEL_SPECS, ModelSpec
 from rollout.tokenizer import Tokenizer

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from config.errors import UserError, first_line
-from rollout.batch import COLUMNS, Array, Batch, ImageInput, Prompt, objects
+from rollout.batch import COLUMNS, Array, Batch, Prompt, objects
+from rollout.image_input import ImageInput
 from trainer.storage.archives import READ_ERRORS, row_arrays, with_row_arrays
 from trainer.storage.atomic import replacing
 from trainer.storage.upgrade import record_text, upgraded

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.batch import Array, Batch, ImageInput
+from rollout.batch import Array, Batch
+from rollout.image_input import ImageInput
 from rollout.kept_sets import KeptSets
 from rollout.models.vision import positions
 from rollout.transfer import to_device

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollout.batch import Array, Batch, ImageInput, Prompt, shared_length, token_keys
+from rollout.batch import Array, Batch, Prompt, shared_length
 from rollout.branches import NOTHING, Branch
+from rollout.image_input import ImageInput, token_keys
 
 # Sharing part of a segment splits it for linear attention, which a few tokens do not pay for.
 FEWEST_SHARED_TOKENS = 16

@@ -7,8 +7,8 @@ import torch
 from vllm.inputs import mm_input
 from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems, PlaceholderRange
 
-from rollout.batch import ImageInput
 from rollout.engines.base import Request
+from rollout.image_input import ImageInput
 from rollout.models.vision import pixel_inputs
 
 

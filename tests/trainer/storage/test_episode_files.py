@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from config.errors import UserError
-from rollout.batch import ImageInput, Prompt, objects
+from rollout.batch import Prompt, objects
+from rollout.image_input import ImageInput
 from tests.support.runs import scored
 from trainer.storage.episode_files import SavedStep
 from trainer.storage.upgrade import STEPS
