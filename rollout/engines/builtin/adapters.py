@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from rollout.engines.adapters import Updates
-from rollout.engines.low_rank import Rows, add_update, rows_by_key
+from rollout.engines.row_groups import Rows, rows_by_key
 
 
 class RowAdapters:
@@ -54,4 +55,5 @@ class RowAdapters:
         by_row = output.view(self._row_count, -1, output.shape[-1])
         for updates, rows in self._selected:
             if layer in updates:
-                add_update(by_row, inputs, rows, *updates[layer])
+                down, up = updates[layer]
+                by_row[rows] += linear(linear(inputs[rows], down), up)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rollout.engines.base import Sampling
 from rollout.engines.bitmaps import is_left_out, kept_bitmaps
-from rollout.engines.low_rank import rows_by_key
+from rollout.engines.row_groups import rows_by_key
 from rollout.engines.running import RunningRequest
 from rollout.kept_sets import encode_sets
 from rollout.transfer import to_device

@@ -1,4 +1,4 @@
-"""Add the updates of several adapters to one batch, with two matrix products for each."""
+"""Find the rows of a batch that have something in common, such as their adapter."""
 
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
@@ -21,12 +21,3 @@ def rows_by_key(keys: Iterable[Key], device: torch.device) -> dict[Key, Rows]:
         else torch.tensor(rows, device=device)
         for key, rows in places.items()
     }
-
-
-def add_update(output: Tensor, inputs: Tensor, rows: Rows, down: Tensor, up: Tensor) -> None:
-    """Add what `up @ down` makes of these rows of a linear layer's inputs to its output."""
-    update = (inputs[rows] @ down.T @ up.T).to(output.dtype)
-    if isinstance(rows, slice):
-        output[rows].add_(update)
-    else:
-        output.index_add_(0, rows, update)
