@@ -4,6 +4,7 @@ import json
 import shutil
 import warnings
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -25,6 +26,11 @@ ADAPTERS = {
     "stabilized": {"target_modules": LINEARS, "use_rslora": True},
 }
 WEIGHTS = "adapter_model.safetensors"
+
+
+def having_slots():
+    """Give the engines that start within this context the limits above."""
+    return mock.patch.object(AdapterLimits, "of", lambda _: LIMITS)
 
 
 def save_adapter(folder, model, seed=0, **settings):

@@ -5,7 +5,8 @@ ignore the layers that it cannot adapt.
 """
 
 import itertools
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -15,20 +16,28 @@ from vllm.lora.request import LoRARequest
 from vllm.lora.utils import parse_fine_tuned_lora_name
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from config.errors import UserError
+from config.errors import UserError, first_line
 from config.schema import ROLLOUT
 from rollout.engines.adapters import Updates
+from rollout.engines.vllm.lora_support import OTHER_ENGINE
 from rollout.models.meta_model import text_only_name
 from rollout.models.specs import ModelSpec
 
 
-def zeroing_new_blocks() -> AbstractContextManager[object]:
-    """Make an engine that is built within this context zero each block that it hands out.
-
-    Attention gives the unused end of a block a weight of 0. That does not hide a NaN which a
-    diverged adapter has left there.
-    """
-    return patch.object(KVCacheConfig, "needs_kv_cache_zeroing", True)
+@contextmanager
+def starting_with_slots() -> Iterator[None]:
+    """Prepare an engine that is built within this context for adapters, or say why it has none."""
+    try:
+        # Attention gives the unused end of a block a weight of 0. That does not hide a NaN which a
+        # diverged adapter has left there.
+        with patch.object(KVCacheConfig, "needs_kv_cache_zeroing", True):
+            yield
+    except ValueError as error:
+        if "LoRA" not in str(error):
+            raise
+        raise UserError(
+            f"vLLM cannot run adapters on this model ({first_line(error)}). {OTHER_ENGINE}"
+        ) from None
 
 
 class VllmAdapters:
@@ -42,7 +51,7 @@ class VllmAdapters:
         self._layers = {*manager.modules, *itertools.chain(*manager.packed_modules.values())}
         mapper = getattr(manager.model, "hf_to_vllm_mapper", None)
         self._mapper = mapper and mapper.get_rename_mapper()
-        self._ids = itertools.count(1)
+        self._ids = itertools.count(manager.lora_slots + 1)  # vLLM warms up with the lower ones.
         self.reset()
 
     def add(self, name: str, updates: Updates) -> None:

@@ -19,7 +19,7 @@ from rollout.engines.base import Completion, Part, Request, require_weights
 from rollout.engines.grammars import Grammars, Guide
 from rollout.engines.running import RunningRequest
 from rollout.engines.vllm import cpu as vllm_cpu
-from rollout.engines.vllm.adapters import VllmAdapters, zeroing_new_blocks
+from rollout.engines.vllm.adapters import VllmAdapters, starting_with_slots
 from rollout.engines.vllm.arguments import obstacle_to_kept_sets
 from rollout.engines.vllm.block_hashes import quick_hasher
 from rollout.engines.vllm.cpu_sampler import DRAWN_TOKENS
@@ -56,7 +56,7 @@ class VllmEngine:
         with (
             torch.random.fork_rng(devices=[] if self._on_cpu else [device]),
             vllm_cpu.without_shared_memory() if self._on_cpu else nullcontext(),
-            zeroing_new_blocks() if has_slots else nullcontext(),
+            starting_with_slots() if has_slots else nullcontext(),
             self._eager_on_cpu(),
         ):
             self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))

@@ -9,7 +9,6 @@ import pytest
 
 from rollout.batch import Prompt
 from rollout.engines.base import Request, Sampling
-from rollout.engines.settings import EngineSettings
 from rollout.episodes import ENGINE_ERROR, Episode
 from tests.support import adapter_contract
 from tests.support.launches import ROLLOUT, needs_vllm
@@ -17,13 +16,9 @@ from tests.support.workers import local_workers, open_workers
 
 
 @pytest.fixture
-def with_slots(monkeypatch):
-    plain = EngineSettings.of
-    monkeypatch.setattr(
-        EngineSettings,
-        "of",
-        lambda *given: replace(plain(*given), adapters=adapter_contract.LIMITS),
-    )
+def with_slots():
+    with adapter_contract.having_slots():
+        yield
 
 
 @pytest.fixture(scope="module")
