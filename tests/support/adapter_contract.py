@@ -66,8 +66,11 @@ def peft_log_probs(model, request, token_ids):
     import peft
 
     if adapter := request.sampling.adapter:
+        # On loading, peft may take a layer's name for experts too. Those must start at zero.
+        config = peft.LoraConfig.from_pretrained(adapter)
+        config.init_lora_weights = True
         with warnings.catch_warnings(action="ignore"):
-            model = peft.PeftModel.from_pretrained(model, adapter).eval()
+            model = peft.PeftModel.from_pretrained(model, adapter, config=config).eval()
     logits = model(torch.tensor([[*request.prompt_ids, *token_ids]])).logits[0]
     log_probs = (logits[len(request.prompt_ids) - 1 : -1] / request.sampling.temperature).float()
     return log_probs.log_softmax(-1)[range(len(token_ids)), token_ids].tolist()

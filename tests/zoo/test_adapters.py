@@ -25,8 +25,7 @@ def gap(source, engine, folder):
     if engine == "vllm" and obstacle_to_head_adapters(model.config):
         layers.remove(HEAD_LAYER)
     precision = "bf16" if engine == "vllm" and needs_bf16_on_a_cpu(model.config) else "fp32"
-    # peft shortens a list of names, and on loading takes some of the short ones for experts.
-    adapter = save_adapter(folder, model, target_modules="|".join(layers))
+    adapter = save_adapter(folder, model, target_modules=layers)
     requests = [
         Request(n, tuple(range(10 + n, 50)), Sampling(12, adapter=adapter if n % 3 else None), n)
         for n in range(6)
