@@ -1,5 +1,7 @@
 """Each engine samples from an adapter on every linear layer as stock peft does."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -21,6 +23,9 @@ LIMIT = {"fp32": 1e-4, "bf16": 0.04}
 def gap(source, engine, folder):
     """Return the mean error of the log-probs, as a share of the limit for the precision."""
     model = stock_model(source / REFERENCE)
+    media = [
+        getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")
+    ]
     layers = list(adaptable_layers(model))
     if engine == "vllm" and obstacle_to_head_adapters(model.config):
         layers.remove(HEAD_LAYER)
@@ -35,11 +40,15 @@ def gap(source, engine, folder):
         workers.group.sync_weights()
         ended = run(workers.group.worker.generation.engine, *requests)
     assert [done.error for done in ended] == [None] * len(requests)
-    expected = [
-        peft_log_probs(stock_model(source / REFERENCE), request, done.token_ids)
-        for request, done in zip(requests, ended, strict=True)
-    ]
-    return abs(np.array(expected) - [done.log_probs for done in ended]).mean() / LIMIT[precision]
+    errors = []
+    for request, done in zip(requests, ended, strict=True):
+        # Stock transformers reads the token of an image in its own way.
+        text = list(itertools.takewhile(lambda token: token not in media, done.token_ids))
+        expected = peft_log_probs(stock_model(source / REFERENCE), request, text)
+        errors += [
+            abs(ours - theirs) for ours, theirs in zip(done.log_probs, expected, strict=False)
+        ]
+    return np.mean(errors) / LIMIT[precision]
 
 
 def test_the_built_in_engine(zoo, family, tmp_path):

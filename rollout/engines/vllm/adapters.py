@@ -10,10 +10,13 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
+from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.lora_weights import LoRALayerWeights
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import parse_fine_tuned_lora_name
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig
+from vllm.model_executor.layers.fused_moe import layer as experts_layer
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from config.errors import UserError, first_line
@@ -28,9 +31,12 @@ from rollout.models.specs import ModelSpec
 def starting_with_slots() -> Iterator[None]:
     """Prepare an engine that is built within this context for adapters, or say why it has none."""
     try:
-        # Attention gives the unused end of a block a weight of 0. That does not hide a NaN which a
-        # diverged adapter has left there.
-        with patch.object(KVCacheConfig, "needs_kv_cache_zeroing", True):
+        with (
+            # Attention gives the unused end of a block a weight of 0. That does not hide a NaN
+            # which a diverged adapter has left there.
+            patch.object(KVCacheConfig, "needs_kv_cache_zeroing", True),
+            patch.object(experts_layer, "FusedMoEConfig", _experts_without_lora),
+        ):
             yield
     except ValueError as error:
         if "LoRA" not in str(error):
@@ -38,6 +44,11 @@ def starting_with_slots() -> Iterator[None]:
         raise UserError(
             f"vLLM cannot run adapters on this model ({first_line(error)}). {OTHER_ENGINE}"
         ) from None
+
+
+def _experts_without_lora(**settings: Any) -> FusedMoEConfig:
+    """Keep the experts' usual kernels, as they get no adapters. Those for LoRA need a GPU."""
+    return FusedMoEConfig(**settings | {"is_lora_enabled": False})
 
 
 class VllmAdapters:
@@ -78,6 +89,23 @@ class VllmAdapters:
         """Forget all adapters, and restore the indices on the device, which a sleep drops."""
         self.requests.clear()
         self._runner.reset_lora_state()
+
+    @contextmanager
+    def unwrapped(self) -> Iterator[None]:
+        """Take vLLM's wrappers out of the model, since they change the names of its parameters."""
+        places = [
+            (parent, name, child)
+            for parent in self._manager.model.modules()
+            for name, child in parent._modules.items()
+            if isinstance(child, BaseLayerWithLoRA)
+        ]
+        for parent, name, wrapper in places:
+            setattr(parent, name, wrapper.base_layer)
+        try:
+            yield
+        finally:
+            for parent, name, wrapper in places:
+                setattr(parent, name, wrapper)
 
     def _own_name(self, layer: str) -> str:
         layer = text_only_name(layer) if self._is_text_only else layer

@@ -153,7 +153,8 @@ class VllmEngine:
         # load is whole.
         self._finish_steps_in_flight()
         self.version = None
-        self._engine.collective_rpc(reload_weights, args=(weights, self._spec, self._on_cpu))
+        with self._adapters.unwrapped() if self._adapters else nullcontext():
+            self._engine.collective_rpc(reload_weights, args=(weights, self._spec, self._on_cpu))
         self._loads += 1
         # The core's own method would warn of running requests. One that still needs an image
         # encodes it again.

@@ -27,6 +27,11 @@ def obstacle_to_adapters(architecture: Any) -> str | None:
             "vLLM folds a layer of this model's latent attention into others, and would ignore an "
             f"adapter on it. {OTHER_ENGINE}"
         )
+    if getattr(text, "attention_k_eq_v", False):
+        return (
+            "This model's keys serve as its values too, and vLLM would adapt only the keys. "
+            f"{OTHER_ENGINE}"
+        )
     if text.model_type in WITHOUT_LORA:
         return f"vLLM has no LoRA for a model of the type {text.model_type}. {OTHER_ENGINE}"
     return None
@@ -49,6 +54,9 @@ def lora_arguments(limits: AdapterLimits, network: Any) -> dict[str, Any]:
     kinds = {name.rpartition(".")[2] for name in adaptable_layers(network)}
     if obstacle_to_head_adapters(network.config):
         kinds.discard(HEAD_LAYER)
+    if "shared_expert_gate" in kinds:
+        # vLLM calls that layer by a second name, under which it would stay without adapters.
+        kinds.add("expert_gate")
     return {
         "enable_lora": True,
         "max_loras": limits.most_at_once,

@@ -1,6 +1,6 @@
 """Replace the weights of a model that vLLM runs, one layer at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -47,13 +47,7 @@ def reload_weights(worker: Any, weights: Weights, spec: ModelSpec, on_cpu: bool)
     for buffer in getattr(model, "deepstack_input_embeds", ()):
         buffer.zero_()
     if loaded is not None and model_config.quantization is None:  # Scales are never sent.
-        expected = (name for name, _ in model.named_parameters())
-        require_all_loaded(_unwrapped(expected) - _unwrapped(loaded))
-
-
-def _unwrapped(names: Iterable[str]) -> set[str]:
-    """Return the names that parameters had before vLLM wrapped their layers for LoRA."""
-    return {name.replace(".base_layer.", ".") for name in names}
+        require_all_loaded({name for name, _ in model.named_parameters()} - loaded)
 
 
 def _expect_no_padding(model: Any) -> None:
