@@ -10,6 +10,7 @@ from rollout.engines.vllm.arguments import (
     obstacle_to_kept_sets,
     obstacle_to_top_log_probs,
 )
+from rollout.engines.vllm.lora_support import obstacle_to_adapters
 from rollout.models.experts import choices_per_token
 from rollout.models.meta_model import linear_attention_layers
 from rollout.models.specs import vllm_spec_of
@@ -83,6 +84,8 @@ def vllm_problems(config: Config, architecture: Any, runs_here: bool) -> Iterato
                 f"vLLM imports {package} for a model of the type {architecture.model_type}. "
                 f"Install it, or {instead}."
             )
+    if config.session.max_rank and (obstacle := obstacle_to_adapters(architecture)):
+        yield obstacle
     if config.trainer.device != "cpu":
         return
     precision = config.trainer.precision

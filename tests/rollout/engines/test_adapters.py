@@ -6,13 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import transformers as tf
 
 from rollout.batch import Prompt
 from rollout.engines.base import Request, Sampling
 from rollout.episodes import ENGINE_ERROR, Episode
 from tests.support import adapter_contract
 from tests.support.launches import ROLLOUT, needs_vllm
-from tests.support.workers import local_workers, open_workers
+from tests.support.workers import config_for, local_workers, open_workers
+from trainer.cluster.engine_choice import vllm_problems
 
 
 @pytest.fixture
@@ -97,3 +99,15 @@ def test_an_episode_has_its_own_sampling_seed_and_stop_texts(with_slots, tiny_mo
     assert [error is not None for error in batch.extras[ENGINE_ERROR]] == [
         row == 3 for row in range(8)
     ]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cause"),
+    [(tf.DeepseekV3Config, "latent attention"), (tf.GPT2Config, "has no LoRA")],
+)
+def test_the_doctor_refuses_adapters_that_vllm_cannot_run(tiny_model, architecture, cause):
+    config = config_for(tiny_model("llama"), "trainer.precision=bf16")
+    assert not list(vllm_problems(config, architecture(), runs_here=True))
+    session = config.with_values({"session.max_rank": 8})
+    [problem] = vllm_problems(session, architecture(), runs_here=True)
+    assert cause in problem
