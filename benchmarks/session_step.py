@@ -18,7 +18,7 @@ from config.schema import ROLLOUT
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples/session/grpo.py"))
 PROMPTS, GROUP_SIZE, MAX_TOKENS = (EXAMPLE[key] for key in ("PROMPTS", "GROUP_SIZE", "MAX_TOKENS"))
-STEPS, ROUNDS = 5, 3
+STEPS, ROUNDS = 4, 3
 QUESTIONS = [EXAMPLE["problem"]()[0] for _ in range(STEPS * PROMPTS)]
 
 
