@@ -1,6 +1,5 @@
 """Drive started workers by hand, one call at a time, as benchmarks and tests do."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,16 +49,3 @@ def started(
     """Start workers as a launch would."""
     with start_workers(config, roles_of, log_dir, worker_class=worker_class) as workers:
         yield Driver(workers)
-
-
-def count_cpu_time(owner: Any, name: str, seconds: Meter) -> None:
-    """Add the calling thread's CPU time in a method to `seconds[name]` from now on."""
-    method = getattr(owner, name)
-
-    def timed(*arguments: Any, **options: Any) -> Any:
-        start = time.thread_time()
-        result = method(*arguments, **options)
-        seconds.add(name, time.thread_time() - start)
-        return result
-
-    setattr(owner, name, timed)

@@ -26,8 +26,9 @@ from tests.support.launches import ROOT
 from trainer import doctor
 from trainer.cli import COMMANDS
 
+README, INDEX, CHANGELOG = ROOT / "README.md", ROOT / "docs" / "README.md", ROOT / "CHANGELOG.md"
 PAGES = [
-    ROOT / "README.md",
+    README,
     ROOT / "CONTRIBUTING.md",
     ROOT / "examples" / "README.md",
     *sorted(ROOT.glob("docs/*.md")),
@@ -48,7 +49,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
+@pytest.mark.parametrize("page", [*PAGES, CHANGELOG], ids=name_of)
 def test_a_pages_links_and_files_exist(page):
     text = page.read_text()
     for file, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", text):
@@ -258,10 +259,35 @@ def test_the_messages_that_troubleshooting_quotes_are_in_the_source():
     assert quotes and missing == []
 
 
-def test_every_page_and_command_is_listed():
-    readme, api = PAGES[0].read_text(), (ROOT / "docs" / "api.md").read_text()
-    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)}" not in readme] == []
+def test_the_index_lists_every_page():
+    links = re.findall(r"(?m)^\| \[.*?\]\((.*?)\)", INDEX.read_text())
+    listed = {(INDEX.parent / link).resolve() for link in links}
+    assert {*PAGES, CHANGELOG} - listed == {README, INDEX}
+
+
+def test_the_api_page_lists_every_command():
+    api = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in COMMANDS if f"`tandem {name}`" not in api] == []
+
+
+def test_the_readme_stays_short():
+    assert len(README.read_text().splitlines()) < 100
+
+
+def test_every_benchmark_is_named_by_a_page_or_used_by_other_code():
+    benchmarks = [file for file in ROOT.glob("benchmarks/*.py") if file.stem != "__init__"]
+    users = [*PAGES, ROOT / "Makefile", *ROOT.glob("benchmarks/**/*.py")]
+    named = set()
+    for user in users:
+        found = re.findall(r"benchmarks(?:\.| import )(\w+)|(\w+)\.py['\"]", user.read_text())
+        named |= {module or file for module, file in found} - {user.stem}
+    assert [file.name for file in benchmarks if file.stem not in named] == []
+
+
+def test_the_benchmarks_that_pages_name_exist():
+    text = "\n".join(page.read_text() for page in [*PAGES, CHANGELOG])
+    names = set(re.findall(r"\bbenchmarks\.(\w+)", text))
+    assert {name for name in names if not (ROOT / "benchmarks" / f"{name}.py").exists()} == set()
 
 
 @pytest.mark.slow

@@ -86,8 +86,7 @@ class RolloutConfig(SamplingConfig, LogProbPassConfig):
     """Let a vLLM replica divide its experts among its devices, not split each; 1 or
     tensor_model_parallel_size."""
     quantization: Literal["fp8"] | None = setting(None)
-    """Let vLLM sample from weights in fp8, with importance weights on. It needs a GPU, and has
-    never run on one."""
+    """Let vLLM sample from weights in fp8, with importance weights on. It needs a GPU."""
     gpu_memory_utilization: float | None = setting(None, above=0, at_most=1)
     """Fraction of each GPU's memory that the engine uses while it generates; null lets the memory
     planner choose."""
