@@ -13,27 +13,21 @@ from pathlib import Path
 
 from benchmarks.browser import open_browser, open_report
 from trainer import report
-from trainer.monitoring.samples import LONGEST_TEXT, is_kept
 from trainer.storage.run_folder import METRICS, RECORD
-from trainer.storage.upgrade import record_text
+from trainer.storage.sample_files import read_sample, write_sample
 
 
 def lengthened(run: Path, steps: int, folder: Path) -> None:
-    """The run's last step over and over with noise, and samples of the greatest size."""
+    """The run's last step over and over with noise, and samples of many steps."""
     shutil.copy(run / RECORD, folder)
     last = json.loads((run / METRICS).read_text().splitlines()[-1])["data"]
     with (folder / METRICS).open("w") as lines:
         for step in range(1, steps + 1):
             data = {name: (value or 0) + random.random() for name, value in last.items()}
             print(json.dumps({"step": step, "data": data}), file=lines)
-    groups = json.loads(next(run.glob("samples/*.json")).read_text())["groups"]
-    for response in (response for group in groups for response in group["responses"]):
-        response["text"] = "word " * (LONGEST_TEXT // 5)
-    (folder / "samples").mkdir()
-    for step in (step for step in range(1, steps + 1) if is_kept(step, steps)):
-        (folder / "samples" / f"step_{step}.json").write_text(
-            record_text("samples", {"step": step, "groups": groups})
-        )
+    episodes = read_sample(run, 1, "train")
+    for step in range(1, steps + 1, steps // 64):
+        write_sample(folder, step, "train", episodes)
 
 
 def main() -> None:

@@ -46,11 +46,8 @@ def load_reward(config: RewardConfig, imports: ExitStack) -> Reward:
             module_of(custom.path, f"{KEY}.path"), custom.name, f"{KEY}.name", custom.reward_kwargs
         )
     parts: list[Part] = []
-    for entry, weight in zip(
-        config.functions, config.weights or [1.0] * len(config.functions), strict=True
-    ):
+    for entry, (field, weight) in zip(config.functions, config.named_weights.items(), strict=True):
         path, _, name = entry.rpartition(":")
         function = load(module_of(path, "reward.functions"), name, "reward.functions", {})
-        is_taken = name in ("score", "acc", *(part.name for part in parts))
-        parts.append(Part(f"{name}_{len(parts) + 1}" if is_taken else name, function, weight))
+        parts.append(Part(field, function, weight))
     return WeightedRewards(parts)

@@ -176,6 +176,17 @@ class RewardConfig:
         return self.retry_wait_s * 4.0**retry
 
     @property
+    def named_weights(self) -> dict[str, float]:
+        """The weight of each of `functions`, by the name of the field that holds its score."""
+        named: dict[str, float] = {}
+        weights = self.weights or [1.0] * len(self.functions)
+        for entry, weight in zip(self.functions, weights, strict=True):
+            name = entry.rpartition(":")[2]
+            is_taken = name in ("score", "acc", *named)
+            named[f"{name}_{len(named) + 1}" if is_taken else name] = weight
+        return named
+
+    @property
     def is_custom(self) -> bool:
         """Whether the user's functions take the place of the built-in scorers."""
         return bool(self.custom_reward_function.path or self.functions)

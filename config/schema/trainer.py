@@ -72,8 +72,9 @@ class TrainerConfig:
     """Folder to which each step's responses are written, as <step>.jsonl."""
     validation_data_dir: str | None = setting(None)
     """Folder to which validation responses are written, as <step>.jsonl."""
-    sampled_groups: int = setting(4, at_least=0, at_most=64)
-    """Number of groups per step that are kept for the HTML report; 0 keeps no text."""
+    sampled_groups: int | None = setting(None, at_least=0, at_most=64)
+    """Number of random groups per step whose episodes are kept, beside the best, the worst and
+    failures; null is about 128 episodes, or fewer long ones, and 0 keeps no text."""
     save_episodes: list[int] = setting([], at_least=1)
     """Steps whose episodes are saved, as episodes/step_<N>.npz."""
     replay_episodes: list[str] = setting([])

@@ -28,7 +28,7 @@ from tests.support.launches import (
 )
 from tests.support.models import stock_adapted, stock_model, write_adapter, write_chat_model
 from trainer import evaluate
-from trainer.monitoring.history import History
+from trainer.monitoring.episodes.reader import StoredEpisodes
 from workers.colocated import ColocatedWorker
 
 # Slow enough for the driver to hear of the progress within a call.
@@ -99,16 +99,13 @@ def test_the_terminal_has_bars_a_line_a_step_and_a_summary(run):
 
 
 def test_the_folder_holds_what_the_report_shows(run):
-    history = History.of(run.folder / "run")
-    groups = [(one["step"], len(one["groups"])) for one in history.samples()]
-    assert groups == [(step, 4) for step in range(1, 5)]
-    responses = [
-        response for group in history.samples()[0]["groups"] for response in group["responses"]
-    ]
+    stored = StoredEpisodes(run.folder / "run")
+    assert stored.steps() == [1, 2, 3, 4]
+    responses = stored.read(1)
     first = run.metrics[1]
     assert max(one["score"] for one in responses) == pytest.approx(first["critic/score/max"])
     for one in responses:
-        letters = sum(c.isascii() and c.isalpha() for c in one["text"])
+        letters = sum(c.isascii() and c.isalpha() for c in one["output"])
         assert one["score"] == pytest.approx(letters / 6)
     ranked = sorted(responses, key=lambda one: one["score"])
     assert ranked[0]["advantage"] < 0 < ranked[-1]["advantage"]

@@ -217,7 +217,7 @@ def test_a_lost_host_of_separate_engines_is_replaced_without_a_restart(
     job = cluster.head.start(
         *line, cwd=tmp_path / "job", stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
-    wait_until((tmp_path / "run" / "samples" / "step_3.json").exists, 200)
+    wait_until((tmp_path / "run" / "samples" / "step_3.json.gz").exists, 200)
     hosts = {
         host.address: [process.name() for process in host.processes()]
         for host in (cluster.head, cluster.other)

@@ -103,9 +103,9 @@ def test_a_starting_model_with_one_nan_is_named(run, tmp_path, tiny_model):
 
 def test_no_field_ends_a_run_and_a_crash_of_the_driver_saves_it(run, tmp_path, monkeypatch):
     (tmp_path / "reward.py").write_text(REWARD_WITH_ODD_FIELDS)
-    keep_samples = Recorder.keep_samples
+    keep_step = Recorder.keep_step
     monkeypatch.setattr(
-        Recorder, "keep_samples", lambda *call: keep_samples(*call) if call[-1] != 2 else 1 / 0
+        Recorder, "keep_step", lambda *call: keep_step(*call) if call[-1] != 2 else 1 / 0
     )
     options = [
         "trainer={save_episodes:[3],logger:[tensorboard]}",

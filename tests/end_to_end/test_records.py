@@ -1,5 +1,6 @@
 """What a run stores and prints is whole, true to what the model saw, and without secrets."""
 
+import gzip
 import json
 import re
 
@@ -20,6 +21,8 @@ from tests.support.launches import (
     write_parquet,
 )
 from trainer import doctor, evaluate, main_ppo, report
+from trainer.monitoring.episodes.reader import StoredEpisodes
+from trainer.storage.group_log import GroupLog
 
 KEYS = {"JUDGE_KEY": "0sesame0-of-the-job", "DATABASE_URL": "postgres://me:1sesame1@db"}
 IN_CONFIG, FOUND_ON_DISK = "2sesame2", "ghp_3sesame30123456789abcdef"
@@ -76,12 +79,18 @@ def leaking_task(folder, model, monkeypatch):
     ]
 
 
+def content_of(file):
+    """Return a file's bytes, decompressed, and with the pieces of its tokens joined."""
+    content = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+    return content.replace(b'", "', b"")
+
+
 def assert_no_secret(run, output):
     files = [file for file in run.rglob("*") if file.is_file()]
-    assert [file for file in files if b"sesam" in file.read_bytes()] == []
+    assert [file for file in files if b"sesam" in content_of(file)] == []
     assert "sesam" not in output
     names = {file.name for file in files}
-    assert names >= {"1.jsonl", "step_1.json", "step_1.npz", "warnings.json", "rank_0.log"}
+    assert names >= {"1.jsonl", "step_1.json.gz", "step_1.npz", "warnings.json", "rank_0.log"}
 
 
 def test_an_agents_episodes_are_recorded_as_the_model_saw_them_and_without_secrets(
@@ -128,16 +137,21 @@ def test_an_agents_episodes_are_recorded_as_the_model_saw_them_and_without_secre
     for step in (0, 1):
         assert len(read_lines(run / f"dumps/validation/{step}.jsonl")) == 3
 
-    groups = {
-        group["row"]: group
-        for group in json.loads((run / "samples/step_1.json").read_text())["groups"]
-    }
-    parts = groups[0]["responses"][0]["parts"]
-    assert not groups[0]["is_prompt_seen"]
-    labels = [part["label"] for part in parts if part["kind"] != "note"]
-    assert labels[:5] == ["system", "user", "reply 1, reward 0.5", "user", "reply 2"]
-    failure = groups[1]["responses"][0]["failure"]
-    assert failure["kind"] == "policy" and "No luck with <hidden>" in failure["cause"]
+    stored = StoredEpisodes(run)
+    assert stored.read(1) == stored.read(1, with_dumps=True), "one record serves both"
+    assert stored.steps("validation") == [0, 1]
+    for one in stored.read(1):
+        trained = [flag for segment in one["segments"] for flag in segment["trained"]]
+        assert sum(trained) == one["trained_tokens"]
+    [term] = finished["terms"][1:]
+    assert finished["terms"] == [{"name": "agent", "score": 0.5, "weight": 1}, term]
+    assert term == {"name": "rule", "score": len(finished["output"]), "weight": 1}
+    last = finished["segments"][-1]
+    given = last["pieces"][: last["trained"].index(1)]
+    assert last["context"] + "".join(given) == tokenizer.decode(seen)
+    assert "env: <hidden> <hidden> <hidden> <hidden>" in "".join(finished["segments"][0]["pieces"])
+    prompts = GroupLog(run).prompts(GroupLog(run).table("train")["prompt_id"].to_pylist())
+    assert sorted(prompts.values()) == [f"{n} <hidden>" for n in range(3)]
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Run folders with made-up contents, written by the code that a run writes them with."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,17 +9,25 @@ from rollout.batch import Batch, objects
 from tests.support.launches import config_with
 from trainer.data.examples import Example
 from trainer.monitoring.metrics_file import append_line
+from trainer.monitoring.recorder import Recorder
 from trainer.storage.run_folder import RunFolder
 
 
 class Prompts:
-    """The text of a prompt is its first token."""
+    """Rows whose prompt is "question N", where N is its first token."""
 
     tokenizer = SimpleNamespace(
         decode=lambda rows: [f"question {row[0]}" for row in rows],
-        backend=SimpleNamespace(decode=str),
+        backend=SimpleNamespace(
+            decode=lambda ids: "".join(map("<{}>".format, ids)), encode=lambda *_, **__: [0]
+        ),
     )
     encoder = SimpleNamespace(with_system_prompt=list)
+    store = SimpleNamespace(identities=np.arange(1))
+    all_rows = np.arange(1)
+
+    def __init__(self):
+        self.by_environment = {"": self}
 
     def __getitem__(self, row):
         return Example(
@@ -37,7 +46,14 @@ def scored(groups):
     rows = [(prompt, *pair) for prompt, group in enumerate(groups) for pair in group]
     batch = Batch.of_rows([([prompt], [5, 6]) for prompt, _, _ in rows])
     scores = np.array([score for _, _, score in rows], dtype=float)
-    return batch.with_columns(texts=objects([text for _, text, _ in rows]), scores=scores)
+    prompts = {key: replace(prompt, row=key) for key, prompt in batch.prompts.items()}
+    return batch.with_columns(
+        prompts=prompts, texts=objects([text for _, text, _ in rows]), scores=scores
+    )
+
+
+def recorder_of(folder, *overrides):
+    return Recorder(config_with(*overrides), folder, Prompts(), Prompts())
 
 
 def write_run(path, steps, *overrides):

@@ -7,6 +7,7 @@ and `learn` from it. A replay calls only `learn`, on batches that were saved aft
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 from config.findings import Finding
@@ -28,6 +29,7 @@ from trainer.evaluation.validation import held_out, validate_by_sampling
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import Metrics
+from trainer.monitoring.recorder import Recorder
 from trainer.storage.checkpoint import Progress
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.snapshot import Snapshot
@@ -52,6 +54,11 @@ class Setup:
     def length(self) -> RunLength:
         """Where training ends. A run that only validates has no such end."""
         return RunLength.of(self.config, self.training_rows)
+
+    @cached_property
+    def recorder(self) -> Recorder:
+        """The writer of what the run keeps of its episodes, in training and in validation."""
+        return Recorder(self.config, self.folder, self.training_rows, self.validation_rows)
 
 
 @dataclass(frozen=True)
@@ -170,7 +177,8 @@ class OnlineAlgorithm(Algorithm):
             held_out(setup.environments, setup.validation_rows, setup.config),
             setup.generator,
             step,
-            setup.folder.trainer_config,
+            setup.config.trainer.log_val_generations,
+            setup.recorder,
             setup.loggers,
             self._lowest_in_validation,
         )

@@ -174,6 +174,7 @@ class Scheduler(Source):
             names = [batch.prompts[group_id].environment for group_id in batch.groups.tolist()]
             temperatures = [self.environments[name].sampling.temperature for name in names]
             batch = batch.with_columns(temperatures=np.array(temperatures))
+        self.dropped = [outcome for own in taken.values() for outcome in own.dropped]
         self._curriculum_metrics = merged_metrics(
             {name: own.curriculum_metrics for name, own in taken.items()}
         )

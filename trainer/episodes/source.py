@@ -1,8 +1,10 @@
 """What the loop asks of a source of batches."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from rollout.batch import Batch
+from trainer.monitoring.episodes.groups import Outcome
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import Metrics
 from trainer.storage.snapshot import Snapshot
@@ -13,6 +15,8 @@ class Source(ABC):
 
     snapshot: Snapshot
     """Its state as of the last batch. Before the first, that is where the run starts."""
+    dropped: Sequence[Outcome] = ()
+    """The groups that were scored on the way to the last batch, and are not trained on."""
 
     @abstractmethod
     def next(self, meter: Meter) -> Batch:

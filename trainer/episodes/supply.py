@@ -17,6 +17,7 @@ from trainer.curriculum.base import NO_EPISODES, Curriculum, Group, State
 from trainer.episodes.backlog import restored_groups, snapshot_of
 from trainer.episodes.buffer import Buffer
 from trainer.episodes.environment import Environment
+from trainer.monitoring.episodes.groups import Outcome, outcomes_of
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import Metrics
 from trainer.storage.snapshot import Snapshot
@@ -37,6 +38,7 @@ class Taken(NamedTuple):
     batch: Batch
     curriculum_metrics: Metrics
     failure_metrics: Metrics
+    dropped: list[Outcome]
 
 
 class Supply:
@@ -55,6 +57,7 @@ class Supply:
         self.buffer = Buffer(mode, total_steps, start.progress)
         self._curriculum = curriculum
         self._generator = generator
+        self._dropped: list[Outcome] = []
         environment.failures.resume(start.progress.metrics)
         groups = restored_groups(start.progress)
         self._add(groups)
@@ -67,7 +70,7 @@ class Supply:
         """Go on to the next step, and return the groups that are dropped as too old."""
         stale = self.buffer.begin_step(weight_version)
         self._generator.cancel({group.id for group in stale})
-        self._release(stale)
+        self._drop(stale, "stale")
         return stale
 
     def admit(self, meter: Meter) -> None:
@@ -110,12 +113,13 @@ class Supply:
             group.size = size
             group.state = State.RUNNING
         self._start(verdict.grown)
-        self._release(self.buffer.remove(verdict.dropped))
+        self._drop(self.buffer.remove(verdict.dropped), "filter")
 
     def take(self) -> tuple[list[Group], int]:
         """Take the step's groups out of the buffer. Return them, and the count of any surplus."""
         groups, surplus = self.buffer.take()
-        self._release([*groups, *surplus])
+        self._release(groups)
+        self._drop(surplus, "surplus")
         return groups, len(surplus)
 
     def end_step(self, groups: list[Group], surplus: int) -> Taken:
@@ -129,7 +133,8 @@ class Supply:
                 metrics = self._curriculum.end_step(batch, surplus, self.buffer.step)
             except StopError as error:
                 raise StopError(self.environment.rows.membership.about(str(error))) from None
-        return Taken(groups, batch, metrics, failures.take_metrics())
+        dropped, self._dropped = self._dropped, []
+        return Taken(groups, batch, metrics, failures.take_metrics(), dropped)
 
     def snapshot(self) -> Snapshot:
         found = snapshot_of(self.buffer, self._curriculum, self.environment.rows)
@@ -148,6 +153,13 @@ class Supply:
         for group in groups:
             episodes += group.unfinished(self.environment.episodes(group.prompt, group.size))
         self._generator.submit(episodes)
+
+    def _drop(self, groups: list[Group], reason: str) -> None:
+        """Release groups that no step will train on, and keep their scores for the group log."""
+        for group in groups:
+            if len(group.scored):
+                self._dropped += outcomes_of(group.scored, reason)
+        self._release(groups)
 
     def _release(self, groups: list[Group]) -> None:
         for group in groups:

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from config.schema import Config, TrainerConfig
+from config.schema import Config
 from rollout.batch import Array, Batch, as_numbers
 from trainer.cluster.generator import Generator
 from trainer.data.examples import TURNS
@@ -18,10 +18,10 @@ from trainer.episodes.failed_episodes import UNSAMPLED, failure_metrics, kinds_o
 from trainer.episodes.statistics import trace_metrics
 from trainer.evaluation.pass_at_k import are_right, pass_at_k, sizes_of_k
 from trainer.judge.costs import judge_costs
-from trainer.monitoring.dumps import dump, records
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import Metrics, mean_max_min
+from trainer.monitoring.recorder import Recorder
 
 BOOTSTRAP_SAMPLES = 1000
 IMAGE_PROMPTS_AT_ONCE = 1024
@@ -44,7 +44,8 @@ def validate_by_sampling(
     environments: Mapping[str, Environment],
     generator: Generator,
     step: int,
-    config: TrainerConfig,
+    logged_samples: int,
+    recorder: Recorder,
     loggers: LoggerGroup,
     lowest: dict[str, Metrics],
 ) -> Metrics:
@@ -52,21 +53,15 @@ def validate_by_sampling(
     if not environments:
         return {}
     batches = {name: _sampled(own, generator) for name, own in environments.items()}
-    rows = MixedRows({name: own.rows for name, own in environments.items()})
-    if config.validation_data_dir:
-        rewarded = (
-            record | {"reward": score}
-            for batch in batches.values()
-            for record, score in zip(records(batch, rows, step=step), batch.scores, strict=True)
-        )
-        dump(rewarded, config.validation_data_dir, step)
+    recorder.keep_validation(list(batches.values()), step)
     # The rows are the same each time, so that they can be followed.
-    if count := math.ceil(config.log_val_generations / len(batches)):
+    if count := math.ceil(logged_samples / len(batches)):
         chosen = (
             batch.take(np.random.default_rng(0).permutation(len(batch))[:count])
             for batch in batches.values()
         )
-        loggers.log_samples(step, [one for own in chosen for one in records(own, rows, step=step)])
+        records = [one for own in chosen for one in recorder.validation.records(own, step=step)]
+        loggers.log_samples(step, records)
     metrics = mean_max_min("val-aux/num_turns", np.array([TURNS]))
     for name, batch in batches.items():
         metrics = _score_metrics(environments[name], batch, lowest) | metrics

@@ -13,7 +13,7 @@ from tandem_internal.step import Step
 
 if TYPE_CHECKING:  # Checking a config must not import transformers.
     from rollout.batch import Batch
-    from trainer.data.mixed_rows import MixedRows
+    from trainer.monitoring.episodes.record import Describer
     from trainer.monitoring.meter import Meter
 
 Callback = Callable[[Step], object]
@@ -24,12 +24,12 @@ register_callback = CALLBACKS.register
 class Callbacks:
     """The callbacks of a run."""
 
-    def __init__(self, names: list[str], prompts: MixedRows) -> None:
-        self._names, self._prompts = names, prompts
+    def __init__(self, names: list[str], describer: Describer) -> None:
+        self._names, self._describer = names, describer
 
-    def after_step(self, number: int, episodes: Batch, meter: Meter) -> Step:
+    def after_step(self, number: int, episodes: Batch, trained: Batch | None, meter: Meter) -> Step:
         """Call each one, add their metrics to the meter, and return the step with their wishes."""
-        step = Step(number, meter.plain(), lambda: self._records(episodes))
+        step = Step(number, meter.plain(), lambda: self._records(episodes, trained, number))
         for name in self._names:
             CALLBACKS[name](step)
             for metric, value in step.metrics.items():
@@ -42,7 +42,7 @@ class Callbacks:
         meter |= step.metrics
         return step
 
-    def _records(self, episodes: Batch) -> list[dict[str, Any]]:
-        from trainer.monitoring.dumps import records
-
-        return [] if episodes.scores is None else list(records(episodes, self._prompts))
+    def _records(self, episodes: Batch, trained: Batch | None, step: int) -> list[dict[str, Any]]:
+        if episodes.scores is None:
+            return []
+        return list(self._describer.records(episodes, trained, step=step))

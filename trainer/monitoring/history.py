@@ -15,7 +15,7 @@ from config.show import stored_settings
 from trainer.console.headlines import format_duration, format_number, validation_headlines
 from trainer.monitoring.metrics_file import read_steps
 from trainer.monitoring.mode_advice import mode_advice
-from trainer.storage.run_folder import METRICS, NEVER_SOLVED, RECORD, Course, step_files
+from trainer.storage.run_folder import METRICS, NEVER_SOLVED, RECORD, Course
 from trainer.storage.upgrade import read_record
 
 # Each phase is the sum of these metrics under timing_s/. All of them are part of timing_s/step.
@@ -103,15 +103,6 @@ class History:
         }
         other = self.total("timing_s/step") - sum(seconds[phase] for phase in PHASES)
         return seconds | {"other": max(0, other)}
-
-    def samples(self) -> list[dict[str, Any]]:
-        """Return the stored sample responses of each step that has some, the oldest first."""
-        samples = []
-        for file in reversed(step_files(self.folder, "samples").values()):
-            # A running job may have deleted the file meanwhile.
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                samples.append(read_record("samples", file))
-        return KnownSecrets().hide(samples)  # The run that wrote them may not have.
 
     def never_solved(self) -> list[dict[str, Any]]:
         """Return the rows that the rollout budget has listed as never solved."""

@@ -1,21 +1,27 @@
-"""Write a step's episodes to disk: for replay, as text dumps, and as samples for the report."""
+"""Write a step's episodes to disk: for replay, as dumps, as a sample, and to the group log."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from config.schema import TrainerConfig
+from config.schema import Config
 from config.secrets import KnownSecrets
 from rollout.batch import Batch
 from rollout.chat.request import text_of
 from trainer.data.mixed_rows import MixedRows
-from trainer.monitoring.dumps import dump, records, writing
+from trainer.monitoring.dumps import dump, finite, writing
+from trainer.monitoring.episodes.fields import Record
+from trainer.monitoring.episodes.groups import GroupWriter, Outcome, outcomes_of
+from trainer.monitoring.episodes.record import Describer
+from trainer.monitoring.episodes.sample import sampled_records
 from trainer.monitoring.hidden_tokens import without_secrets
 from trainer.monitoring.meter import Meter
-from trainer.monitoring.samples import keep_samples, sampled_groups
 from trainer.storage.atomic import write_atomically
 from trainer.storage.budget_file import BudgetState, never_solved
 from trainer.storage.episode_files import SavedStep
+from trainer.storage.group_log import GroupLog
 from trainer.storage.run_folder import NEVER_SOLVED, RunFolder
+from trainer.storage.sample_files import write_sample
 from trainer.storage.snapshot import Snapshot
 from trainer.storage.upgrade import record_text
 
@@ -29,14 +35,22 @@ class Recorder:
     """
 
     def __init__(
-        self, config: TrainerConfig, folder: RunFolder, prompts: MixedRows, group_size: int = 1
+        self, config: Config, folder: RunFolder, training: MixedRows, validation: MixedRows
     ) -> None:
-        self._group_size = group_size
-        self._config = config
+        self.training = Describer(training, config)
+        self.validation = Describer(validation, config)
+        self._group_size = config.widest.rollout.n
+        self._config = folder.trainer_config
         self._folder = folder
-        self._prompts = prompts
+        self._prompts = training
+        self._keeps_text = self._config.sampled_groups != 0
+        log = GroupLog(folder.path)
+        self._groups = {
+            split: GroupWriter(log, split, rows, self._keeps_text)
+            for split, rows in (("train", training), ("validation", validation))
+        }
 
-    def keep_episodes(
+    def keep_for_replay(
         self,
         episodes: Batch,
         step: int,
@@ -44,10 +58,7 @@ class Recorder:
         algorithm_state: dict[str, Any],
         meter: Meter,
     ) -> None:
-        """Save and dump the episodes if the config asks for it.
-
-        Call it before the update, which may fail.
-        """
+        """Save the episodes if the config asks. Call it before the update, which may fail."""
         if step in self._config.save_episodes:
             tokenizer = self._prompts.tokenizer
             with (
@@ -59,17 +70,58 @@ class Recorder:
                     harmless, step, total_steps, algorithm_state, tokenizer.vocabulary_digest
                 )
                 saved.write(self._folder.step_file("episodes", step))
-        if folder := self._config.rollout_data_dir:
-            with meter.time("dump_rollout_generations"):
-                dump(records(episodes, self._prompts, step=step), folder, step)
 
-    def keep_samples(self, episodes: Batch, trained: Batch | None, step: int) -> None:
-        """Save a few groups for the report. `trained` holds the rows that have advantages."""
-        # SFT's rows have no scores.
-        if self._config.sampled_groups and episodes.scores is not None:
-            groups = sampled_groups(episodes, trained, self._prompts, self._config.sampled_groups)
-            with writing("Samples for the report"):
-                keep_samples(self._folder, step, groups)
+    @contextmanager
+    def dumping_on_failure(self, episodes: Batch, step: int) -> Iterator[None]:
+        """Dump the episodes without advantages if the update fails, since they may be the cause."""
+        try:
+            yield
+        except Exception:
+            self._dump(episodes, None, step, Meter())
+            raise
+
+    def keep_step(
+        self,
+        episodes: Batch,
+        trained: Batch | None,
+        dropped: Iterable[Outcome],
+        meter: Meter,
+        step: int,
+    ) -> None:
+        """Record a step of training. `trained` holds the rows that have advantages."""
+        if episodes.scores is None:  # SFT's rows have none.
+            return
+        self._log_groups(step, "train", [*outcomes_of(episodes), *dropped])
+        self._dump(episodes, trained, step, meter)
+        count = self._config.sampled_groups
+        self._keep_sample(
+            step, "train", sampled_records(episodes, trained, self.training, count, seed=step)
+        )
+
+    def keep_validation(self, batches: Sequence[Batch], step: int) -> None:
+        """Record a validation, which has a batch for each environment."""
+        self._log_groups(step, "validation", [one for own in batches for one in outcomes_of(own)])
+        if folder := self._config.validation_data_dir:
+            records = (one for own in batches for one in self.validation.records(own, step=step))
+            dump(records, folder, step)
+        # With one seed the prompts are the same each time, so that they can be followed.
+        count = self._config.sampled_groups
+        samples = (sampled_records(own, None, self.validation, count, seed=0) for own in batches)
+        self._keep_sample(step, "validation", (one for own in samples for one in own))
+
+    def _log_groups(self, step: int, split: str, outcomes: list[Outcome]) -> None:
+        with writing("The group log"):
+            self._groups[split].write(step, outcomes)
+
+    def _dump(self, episodes: Batch, trained: Batch | None, step: int, meter: Meter) -> None:
+        if (folder := self._config.rollout_data_dir) and episodes.scores is not None:
+            with meter.time("dump_rollout_generations"):
+                dump(self.training.records(episodes, trained, step=step), folder, step)
+
+    def _keep_sample(self, step: int, split: str, records: Iterator[Record]) -> None:
+        if self._keeps_text:
+            with writing("The sample of episodes"):
+                write_sample(self._folder.path, step, split, list(map(finite, records)))
 
     def keep_never_solved(self, snapshot: Snapshot) -> None:
         """List, for the report, the rows with the most responses and no score above 0."""

@@ -12,7 +12,6 @@ from config.errors import RunError, UserError, one_line, printable
 from config.log import log
 from config.schema import ACTOR, ACTOR_ROLE, MODE, ROLLOUT, Config
 from config.show import without_secrets
-from rollout.batch import Array, Batch, Finish
 from trainer.algorithms.registry import roles_of
 from trainer.checks.inputs import start_reward_clients
 from trainer.checks.preflight import checked_inputs
@@ -20,14 +19,13 @@ from trainer.cluster.generator import Generator
 from trainer.cluster.start import start_workers
 from trainer.cluster.stop_signals import StopSignals
 from trainer.console.bars import bar
-from trainer.data.mixed_rows import MixedRows
-from trainer.data.prompts import PromptSet
 from trainer.episodes.environment import Environment, reward_role_names, start_environments
 from trainer.episodes.failed_episodes import KIND, UNSAMPLED
 from trainer.evaluation.pass_at_k import are_right, pass_at_k, sizes_of_k
 from trainer.evaluation.validation import held_out, in_parts
 from trainer.memory.plan import GPU_MEMORY_UTILIZATION
-from trainer.monitoring.dumps import Record, records, write_lines
+from trainer.monitoring.dumps import write_lines
+from trainer.monitoring.episodes.record import Describer
 from trainer.monitoring.meter import Meter
 from trainer.plugins import with_plugins
 from trainer.storage.atomic import write_atomically
@@ -75,9 +73,12 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
             assert workers.generator
             environments = start_environments(workers, rows, reward_clients)
             at_once = SAMPLES_PER_WORKER * workers.group.world_size
+            describer = Describer(rows, config)
             sources: dict[str, Any] = {}
             for environment in held_out(environments, rows, config).values():
-                found = _sample(workers.generator, environment, at_once, out / SAMPLES, right_from)
+                found = _sample(
+                    workers.generator, environment, describer, at_once, out / SAMPLES, right_from
+                )
                 n = environment.group_size
                 sources |= {source: _results(outcomes, n) for source, outcomes in found.items()}
     print(printable("\n".join(line for pair in sources.items() for line in _lines(*pair))))
@@ -96,7 +97,12 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
 
 
 def _sample(
-    generator: Generator, environment: Environment, at_once: int, file: Path, right_from: float
+    generator: Generator,
+    environment: Environment,
+    describer: Describer,
+    at_once: int,
+    file: Path,
+    right_from: float,
 ) -> dict[str, list[Outcome]]:
     """Write each sample to the file, and return the outcomes by data source, prompt by prompt."""
     prompts, n = environment.rows, environment.group_size
@@ -106,7 +112,10 @@ def _sample(
         for done, part in enumerate(parts, start=1):
             batch = environment.sample(generator, part, Meter())
             right = are_right(batch, environment.rewards.config, right_from)
-            rows = list(_records(batch, prompts, n, right))
+            rows: list[dict[str, Any]] = [
+                record | {"score": batch.extras["score"][row], "right": bool(right[row])}
+                for row, record in enumerate(describer.records(batch))
+            ]
             try:
                 write_lines(rows, file, "a")
             except OSError as error:
@@ -120,18 +129,6 @@ def _sample(
                     outcomes[source].append((row["right"], row["was_cut"], KIND in row))
             show(done / len(parts))
     return outcomes
-
-
-def _records(batch: Batch, prompts: PromptSet, n: int, right: Array) -> Iterator[Record]:
-    lengths = batch.row_sums(batch.sampled).astype(int)
-    for row, record in enumerate(records(batch, MixedRows({prompts.membership.name: prompts}))):
-        yield record | {
-            "score": batch.extras["score"][row],
-            "right": bool(right[row]),
-            "sample": row % n,
-            "tokens": lengths[row],
-            "was_cut": bool(batch.finish[row] == Finish.LENGTH),
-        }
 
 
 def _results(outcomes: list[Outcome], n: int) -> dict[str, Any]:

@@ -22,7 +22,6 @@ from trainer.monitoring.callbacks import Callbacks
 from trainer.monitoring.health import HealthMonitor
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import speed_metrics
-from trainer.monitoring.recorder import Recorder
 from trainer.run.checkpointer import Checkpointer
 from trainer.run.model_check import explained_gap
 from trainer.storage.checkpoint import Progress
@@ -34,17 +33,17 @@ class Trainer:
     def __init__(
         self, setup: Setup, algorithm: Algorithm, source: Source, checkpointer: Checkpointer
     ) -> None:
-        config, folder, rows = setup.config, setup.folder, setup.training_rows
+        config = setup.config
         self.setup = setup
         self.algorithm = algorithm
         self.source = source
         self.checkpointer = checkpointer
         self.config = config.trainer
         self.models = algorithm.models
-        self.recorder = Recorder(folder.trainer_config, folder, rows, config.widest.rollout.n)
+        self.recorder = setup.recorder
         gap = explained_gap(config, algorithm.actor.info.is_fp32)
         self.health = HealthMonitor(config, gap, algorithm.needs_signal)
-        self.callbacks = Callbacks(config.trainer.callbacks, rows)
+        self.callbacks = Callbacks(config.trainer.callbacks, self.recorder.training)
         self._snapshot = source.snapshot
         """The loop's only state, as of the last finished step. The source's may be ahead."""
         self._updates_at_snapshot = 0
@@ -95,15 +94,14 @@ class Trainer:
         with bar("training", self.setup.length.fraction_done(self.progress)) as show:
             while not self._is_finished:
                 meter = Meter()
-                episodes = self._step(meter)
-                if self._conclude(episodes, meter).wants_stop:
+                if self._conclude(*self._step(meter), meter).wants_stop:
                     log.info("A callback has ended the run after step %d.", self.progress.step)
                     return
                 self.health.require_learning(self._is_finished)
                 show(self.setup.length.fraction_done(self.progress))
 
-    def _step(self, meter: Meter) -> Batch:
-        """Get a batch, learn from it and measure. Return its episodes."""
+    def _step(self, meter: Meter) -> tuple[Batch, Batch | None]:
+        """Get a batch, learn and measure. Return its episodes, and those with advantages."""
         self.models.stop.check()
         step = self.progress.step + 1
         schedule = Schedule(step, self.setup.length.expected_steps(self.progress))
@@ -115,13 +113,14 @@ class Trainer:
             episodes = self.source.next(meter)  # This is where the engines get the new weights.
             episodes = self.algorithm.prepare(episodes, self.setup, meter)
             state = _state_of(self.algorithm)
-            self.recorder.keep_episodes(episodes, step, schedule.total_steps, state, meter)
-            with_advantages = learn(self.algorithm, episodes, schedule, self.config.seed, meter)
+            self.recorder.keep_for_replay(episodes, step, schedule.total_steps, state, meter)
+            with self.recorder.dumping_on_failure(episodes, step):
+                learned = learn(self.algorithm, episodes, schedule, self.config.seed, meter)
             # An error in the bookkeeping below must not cost the update.
             self._take_snapshot(meter)
             # An algorithm that needs no signal reads no advantages, so the report shows none.
-            shown = with_advantages if self.algorithm.needs_signal else None
-            self.recorder.keep_samples(episodes, shown, step)
+            trained = learned if self.algorithm.needs_signal else None
+            self.recorder.keep_step(episodes, trained, self.source.dropped, meter, step)
             self.recorder.keep_never_solved(self._snapshot)
             meter |= self.source.metrics(episodes) | self.models.status()
         own_devices = self.setup.generator.own_devices if self.setup.generator else 0
@@ -129,14 +128,15 @@ class Trainer:
         meter["training/global_step"] = step
         self.health.observe(episodes, meter)
         self._take_snapshot(meter)  # A checkpoint keeps the step's metrics, which are now complete.
-        return episodes
+        return episodes, trained
 
-    def _conclude(self, episodes: Batch, meter: Meter) -> Step:
+    def _conclude(self, episodes: Batch, trained: Batch | None, meter: Meter) -> Step:
         """Save, then validate, call the callbacks and log, so that none of those loses the step."""
         if self._is_finished or self.checkpointer.is_due(self.progress.step):
             with meter.time("save_checkpoint"):
                 self.checkpointer.start(self._snapshot)
-        step = self.callbacks.after_step(self.progress.step, episodes, self._with_validation(meter))
+        meter = self._with_validation(meter)
+        step = self.callbacks.after_step(self.progress.step, episodes, trained, meter)
         if step.wants_save:
             self.checkpointer.start_on_request(self._snapshot)
         self.setup.loggers.log(step.number, meter)

@@ -22,6 +22,7 @@ from config.show import without_secrets
 from tandem_internal.paths import MODEL_FOLDER, by_step
 from trainer.storage.atomic import write_atomically
 from trainer.storage.checkpoint import LATEST
+from trainer.storage.frames import move_tail, surplus_from
 from trainer.storage.shared_outputs import (
     LOCK,
     Owner,
@@ -34,13 +35,19 @@ from trainer.storage.upgrade import read_record, record_text
 BEST = "best_step_"
 RECORD, METRICS, WARNINGS = "run.json", "metrics.jsonl", "warnings.json"
 NEVER_SOLVED = "never_solved.json"
-STEP_FILES = {"samples": ".json", "episodes": ".npz"}
+GROUP_LOG = "groups.bin"
+STEP_FILES = {"samples": ".json.gz", "validation_samples": ".json.gz", "episodes": ".npz"}
 """The subfolders that hold files named step_<N>, each with the suffix of its files."""
 
 
 def step_files(run_folder: Path, kind: str) -> dict[int, Path]:
-    """Return the "samples" or "episodes" files of a run by step, the newest first."""
-    return by_step(run_folder / kind, "step_", STEP_FILES[kind])
+    """Return a run's files of one kind by step, the newest first."""
+    # Earlier releases did not compress their samples.
+    return by_step(run_folder / kind, "step_", STEP_FILES[kind].replace(".gz", "(?:.gz)?"))
+
+
+def step_file(run_folder: Path, kind: str, step: int) -> Path:
+    return run_folder / kind / f"step_{step}{STEP_FILES[kind]}"
 
 
 @dataclass(frozen=True)
@@ -120,8 +127,8 @@ class RunFolder:
         return self.folder_at(step) / MODEL_FOLDER
 
     def step_file(self, kind: str, step: int) -> Path:
-        """Return the path of a step's "samples" or "episodes" file."""
-        return self.path / kind / f"step_{step}{STEP_FILES[kind]}"
+        """Return the path of a step's file of one of the kinds in `STEP_FILES`."""
+        return step_file(self.path, kind, step)
 
     def has_logged(self, step: int) -> bool:
         """Return whether metrics.jsonl has a complete line for this step."""
@@ -164,7 +171,7 @@ class RunFolder:
 
     def _refuse_links(self) -> None:
         """Raise if a file that is written in place is a link, as in someone else's folder."""
-        for file in (self.path / LOCK, self.metrics, *self.logs.iterdir()):
+        for file in (self.path / LOCK, self.metrics, self.path / GROUP_LOG, *self.logs.iterdir()):
             if file.is_symlink() and not file.is_dir():
                 raise UserError(
                     f"{file} is a link, and the run would write to {file.resolve()}. Replace it "
@@ -234,10 +241,13 @@ class RunFolder:
         ]
         lines = self._metric_lines()
         later_lines = [line for line in lines if step_of(line) > last]
-        if not (later or later_lines):
+        later_groups = surplus_from(self.path / GROUP_LOG, last)
+        if not (later or later_lines) and later_groups is None:
             return
         attempt = new_attempt_folder(self.path)
         (attempt / self.metrics.name).write_text("".join(later_lines))
+        if later_groups is not None:
+            move_tail(self.path / GROUP_LOG, later_groups, attempt / GROUP_LOG)
         for path in (*later, *self.path.glob(RECORD), *self.path.glob(NEVER_SOLVED)):
             target = attempt / path.relative_to(self.path)
             target.parent.mkdir(exist_ok=True)

@@ -95,6 +95,14 @@ def own_dump_folder(named: Path, run: Owner, last_step: int) -> Path:
     return folder
 
 
+def find_dump_folder(named: Path, run: Owner) -> Path | None:
+    """Return the folder that `own_dump_folder` has chosen, or None if it is not the run's."""
+    if (subfolder := named / f"run_{run.name}").is_dir():
+        return subfolder
+    owner = Owner.read(named / OWNER)
+    return named if owner and owner.run_id == run.run_id else None
+
+
 def new_attempt_folder(parent: Path) -> Path:
     """Create the next `attempt_<K>`, which takes what a new start would replace."""
     candidates = (parent / f"attempt_{number}" for number in itertools.count(1))

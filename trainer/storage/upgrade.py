@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from config.errors import UserError
+from trainer.storage.older_samples import as_episodes
 
 Record = dict[str, Any]
 
@@ -62,7 +63,9 @@ STEPS: dict[str, list[Callable[[Record], Record]]] = {
     "samples": [
         _adding(),  # Format 2 adds an agent's branches.
         _adding(),  # Format 3 adds an agent's requests.
+        as_episodes,
     ],
+    "groups": [],
     "run": [_adding(course={})],
     "warnings": [],
     "never_solved": [],

@@ -9,9 +9,9 @@ from benchmarks.browser import CHROMIUM, open_browser, open_report
 from config.errors import UserError
 from rollout.batch import objects
 from tests.support.launches import ACTOR
-from tests.support.runs import Prompts, scored, write_run
+from tests.support.runs import recorder_of, scored, write_run
 from trainer import report
-from trainer.monitoring.samples import keep_samples, sampled_groups
+from trainer.monitoring.meter import Meter
 from trainer.monitoring.warning_log import WarningLog
 
 MARKUP = (
@@ -47,7 +47,7 @@ def step_metrics(reward, **others):
 def with_samples(folder, step, groups):
     episodes = scored(groups)
     trained = episodes.with_columns(advantages=episodes.spread(episodes.scores - 0.5))
-    keep_samples(folder, step, sampled_groups(episodes, trained, Prompts(), 4))
+    recorder_of(folder).keep_step(episodes, trained, (), Meter(), step)
 
 
 def test_two_runs_with_curves_differences_warnings_and_a_search(browser, tmp_path):
@@ -182,9 +182,10 @@ def test_a_sweep_with_reward_parts_sources_any_metric_and_an_agents_turns(browse
     ]
     turns = [{"kind": "model", "text": "Call."}, {"kind": "environment", "text": MARKUP}]
     response = {"text": "", "score": 1, "advantage": 0, "tokens": 2, "fields": {}, "parts": turns}
-    keep_samples(
-        folders[1], 1, [{"prompt": "Q", "ground_truth": 1, "size": 1, "responses": [response]}]
-    )
+    group = {"prompt": "Q", "ground_truth": 1, "size": 1, "responses": [response]}
+    file = folders[1].path / "samples/step_1.json"
+    file.parent.mkdir()
+    file.write_text(json.dumps({"format": 2, "step": 1, "groups": [group]}))
     report.main([str(tmp_path)])
     page, events = open_report(browser, tmp_path / "report.html")
     curves = page.evaluate(CURVES)
@@ -220,7 +221,7 @@ def test_a_source_without_signal_is_named_and_a_failure_shows_its_cause(browser,
     }
     extras = {name: objects([value]) for name, value in fields.items()}
     episodes = episodes.with_columns(extras=extras, mask=~episodes.mask)
-    keep_samples(folder, 1, sampled_groups(episodes, None, Prompts(), 1))
+    recorder_of(folder).keep_step(episodes, None, (), Meter(), 1)
     report.main([str(tmp_path)])
     page, events = open_report(browser, tmp_path / "report.html")
     curves = page.evaluate(CURVES)

@@ -19,12 +19,11 @@ from tests.support.launches import (
     read_metrics,
     run_command,
 )
-from tests.support.runs import Prompts, scored
+from tests.support.runs import recorder_of, scored
 from trainer.cluster.profiler import tracing
 from trainer.monitoring.dumps import dump
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
-from trainer.monitoring.recorder import Recorder
 from trainer.storage.run_folder import RunFolder
 
 
@@ -155,13 +154,12 @@ def test_the_steps_of_a_full_disk_are_written_later_and_leave_no_partial_file(
     start, tmp_path, messages, steps_after
 ):
     with start("run", "a", "trainer.logger=[]") as (folder, loggers):
-        recorder = Recorder(folder.trainer_config, folder, Prompts())
+        recorder = recorder_of(folder)
         episodes = scored([[("a" * 200, 1)]])
         loggers.log(1, {"value": 1})
         with files_limited_to(folder.metrics.stat().st_size + 20):
             for step in (2, 3):
-                recorder.keep_episodes(episodes, step, 9, None, Meter())
-                recorder.keep_samples(episodes, None, step)
+                recorder.keep_step(episodes, None, (), Meter(), step)
                 loggers.log(step, {"value": step})
         assert list(read_metrics(tmp_path)) == [1]
         for step in range(4, 4 + steps_after):

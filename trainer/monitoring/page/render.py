@@ -16,6 +16,7 @@ from plotly.offline import get_plotlyjs
 
 from config.show import default_settings
 from trainer.console.headlines import format_duration, format_number
+from trainer.monitoring.episodes.reader import StoredEpisodes
 from trainer.monitoring.history import History
 from trainer.monitoring.page.charts import Runs, all_metrics, breakdowns, colours, curves
 from trainer.monitoring.warning_log import read_warnings
@@ -50,7 +51,7 @@ def render_page(histories: list[History]) -> str:
             "curves": curves(runs),
             "metrics": all_metrics(runs),
             "breakdowns": breakdowns(runs),
-            "runs": [{"name": name, "steps": run.samples()} for name, run in runs.items()],
+            "runs": [{"name": name, "steps": _samples(run)} for name, run in runs.items()],
         },
         scripts=scripts,
         # The browser runs no script but these, and fetches nothing.
@@ -59,6 +60,38 @@ def render_page(histories: list[History]) -> str:
             for script in scripts
         ],
     )
+
+
+def _samples(run: History) -> list[dict[str, Any]]:
+    stored = StoredEpisodes(run.folder)
+    return [{"step": step, "groups": _groups(stored.read(step))} for step in stored.steps()]
+
+
+def _groups(episodes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    groups: dict[int, dict[str, Any]] = {}
+    for one in sorted(episodes, key=lambda one: (one["reward"] is None, -(one["reward"] or 0))):
+        group = {name: one[name] for name in ("group", "row", "data_source")}
+        group |= {"prompt": one["input"], "ground_truth": one["gts"], "size": one["group_size"]}
+        response = {
+            name: one[name]
+            for name in ("advantage", "tokens", "trained_tokens", "was_cut", "fields")
+        }
+        response |= {"text": one["output"], "score": one["reward"]}
+        if one["failure"] or one["failure_kind"]:
+            response["failure"] = {"kind": one["failure_kind"], "cause": one["failure"]}
+        if one["exchanges"]:
+            response["parts"] = [part for own in one["exchanges"] for part in _parts(own)]
+        groups.setdefault(one["group"], group | {"responses": []})["responses"].append(response)
+    return list(groups.values())
+
+
+def _parts(exchange: dict[str, Any]) -> list[dict[str, str]]:
+    given = [
+        {"kind": "environment", "label": message["role"], "text": message["content"]}
+        for message in exchange["messages"]
+    ]
+    reply = {"kind": "model", "label": "reply", "text": exchange["text"]}
+    return [*given, reply] if reply["text"] else given
 
 
 def _differences(runs: Runs) -> dict[str, list[str]]:
