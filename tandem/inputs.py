@@ -17,12 +17,14 @@ from typing import Any
 from tandem.environment import Data, Environment
 from tandem.errors import UserError
 from tandem.pickling import pickled
-from tandem_internal.paths import ENVIRONMENT_NAME
+from tandem.sources import UNAVAILABLE, source_of
+from tandem_internal.paths import ENVIRONMENT_NAME, SOURCE_MARK
 
 Settings = Sequence[str] | Mapping[str, Any] | str | os.PathLike[str]
 """A list of overrides and flags, a dict with nested or dotted keys, or the path of a YAML file."""
 # A resume compares only the first line, since a pickle differs from one process to the next.
 LOADER = """# tandem source digest: {digest}
+{source}
 import base64, pickle, sys
 sys.path += [folder for folder in {path!r} if folder not in sys.path]
 globals().update(pickle.loads(base64.b64decode({code!r})))
@@ -141,10 +143,13 @@ class Inputs:
         """Write a Python file that defines these objects when it is imported."""
         code = base64.b64encode(pickled(objects, name)).decode()
         path = [str(Path(folder).absolute()) for folder in sys.path]
-        (file := self._folder / f"{name}.py").write_text(
-            LOADER.format(digest=_source_digest(objects.values()), path=path, code=code),
-            encoding="utf-8",
+        digest, source = _source_digest(objects.values()), source_of(objects)
+        if UNAVAILABLE in source:
+            source += f"\n# The digest of the compiled code is {digest}.\n"
+        loader = LOADER.format(
+            digest=digest, source=SOURCE_MARK + json.dumps(source), path=path, code=code
         )
+        (file := self._folder / f"{name}.py").write_text(loader, encoding="utf-8")
         return file
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -13,8 +14,19 @@ SHADOWABLE_PACKAGES = ("config", "reward", "rollout", "trainer", "workers")
 """Those of them whose names a user's own modules may have too."""
 MODEL_FOLDER = Path("actor", "huggingface")
 """The folder of the Hugging Face model, relative to a checkpoint."""
+SOURCE_MARK = "# tandem source: "
+"""In a file of pickled functions, it begins the line that has their source, as JSON."""
 # A Unix socket's path holds 107 bytes, and Ray adds about 70 to its temporary folder.
 LONGEST_TEMP_FOLDER = 20
+
+
+def is_users_file(file: Path) -> bool:
+    """Return whether a file is no part of Python, of an installed package or of Tandem."""
+    file = file.resolve()
+    packages = (*SHADOWABLE_PACKAGES, "single_controller", "tandem", "tandem_internal")
+    folders = [Path(sysconfig.get_path("stdlib")).resolve(), *map(TANDEM_ROOT.joinpath, packages)]
+    is_installed = {"site-packages", "dist-packages"} & set(file.parts)
+    return not is_installed and not any(map(file.is_relative_to, folders))
 
 
 def is_writable(folder: Path) -> bool:

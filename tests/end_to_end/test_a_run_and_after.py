@@ -28,7 +28,9 @@ from tests.support.launches import (
 )
 from tests.support.models import stock_adapted, stock_model, write_adapter, write_chat_model
 from trainer import evaluate
+from trainer.monitoring.comparison.compare import Comparison
 from trainer.monitoring.episodes.reader import StoredEpisodes
+from trainer.storage.provenance import read_provenance
 from workers.colocated import ColocatedWorker
 
 # Slow enough for the driver to hear of the progress within a call.
@@ -207,6 +209,13 @@ def test_an_evaluation_of_the_run_folder_agrees_with_stock_transformers(run, tmp
     accuracy = results["sources"]["letters"]["metrics"]["accuracy"]
     assert accuracy["value"] == pytest.approx(sum(one["score"] >= 0.3 for one in samples) / 3)
     assert "{value:.1%}   {low:.1%} to {high:.1%}".format(**accuracy) in capsys.readouterr().out
+    comparison = Comparison.of([run.folder / "run", tmp_path])
+    [evaluation] = comparison.evaluations.values()
+    assert len({row.identities["hash"] for row in evaluation.rows["letters"]}) == 3
+    [trained], [evaluated] = read_provenance(run.folder / "run"), read_provenance(tmp_path)
+    assert set(trained.code.items()) > set(evaluated.code.items()) != set()
+    assert trained.weights != evaluated.weights
+    assert trained.data["validation"] == evaluated.data["validation"]
     for overrides, problem in (
         (["--out", str(tmp_path)], "holds an evaluation already"),
         ([f"{ROLLOUT}.val_kwargs.n=4"], "would be the same"),

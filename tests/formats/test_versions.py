@@ -19,6 +19,8 @@ FILES = {
     "warnings": "warnings.json",
     "never_solved": "never_solved.json",
     "policy": "tandem_policy.json",
+    "evaluation": "results.json",
+    "provenance": "provenance.json",
 }
 
 

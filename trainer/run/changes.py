@@ -2,16 +2,15 @@
 
 import hashlib
 import json
-import os
-import re
 from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
 from config.errors import UserError
+from config.key_kinds import CODE_KEYS, FOLDER_KEYS, OPERATIONAL
 from config.key_patterns import matches
 from config.log import log
-from config.schema import MODEL, ROLLOUT, Config
+from config.schema import ROLLOUT, Config
 from config.schema.environments import key_in, split_key
 from config.secrets import HIDDEN, PLACEHOLDER, is_secret_name, unresolved
 from config.show import all_settings, flattened, stored_settings, without_secrets
@@ -19,36 +18,12 @@ from trainer.data.harbor_tasks import folder_digest
 from trainer.data.mixed_rows import MixedRows, mixed_splits
 from trainer.data.prompts import PromptSet
 from trainer.data.splits import held_out_rows, split_as_before
+from trainer.run.user_files import modules_in, scripts_in
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.resume import START_OVER
 
 TRAINING_DATA = "the training data"
 SPLIT_KEYS = ("data.val_fraction", "data.seed")
-FOLDER_KEYS = (f"{ROLLOUT}.agent.workspace.files", f"{ROLLOUT}.agent.workspace.tests")
-CODE_KEYS = (
-    "reward.custom_reward_function.path",
-    "reward.functions",
-    "data.sampler.class_path",
-    f"{ROLLOUT}.agent.path",
-    f"{ROLLOUT}.multi_turn.function_tool_path",
-    f"{ROLLOUT}.multi_turn.tool_config_path",
-    f"{ROLLOUT}.multi_turn.mcp_config_path",
-    *FOLDER_KEYS,
-)
-# These say where and how a run computes, and not what it learns.
-OPERATIONAL = [
-    "trainer.{resume_*,*_dir,launcher,device,nnodes,n_gpus_per_node,gpu_memory_gb,max_*,save_*,*_name,*_s,*_timeout}",
-    "trainer.{logger,callbacks,log_val_generations,sampled_groups,model_check}",
-    "{ray_kwargs,global_profiler,*.profiler,*.checkpoint}.*",
-    "{*_per_gpu,*offload*,*.fsdp_size,*.ulysses_*,*use_dynamic_bsz,*.use_torch_compile,*_gradient_checkpointing}",
-    f"{ROLLOUT}.{{gpu_memory_utilization,tensor_model_parallel_size,max_num_*,free_cache_engine,enforce_eager}}",
-    f"{ROLLOUT}.{{nnodes,n_gpus_per_node,max_concurrent_episodes}}",
-    f"{ROLLOUT}.{{checkpoint_engine.*,agent.max_processes,agent.host,agent.verifiers.python}}",
-    "{*.expert_parallel_size,*.reshard_after_forward,*.nccl_timeout,reward.num_workers,reward.max_concurrent}",
-    f"{ROLLOUT}.agent.workspace.{{runtime,mounts,checked_tasks}}",
-    "{*.url,*.api_key_env,*.requests.*}",
-    f"{{{MODEL},critic.model}}.path",  # Other weights are refused, by their fingerprint.
-]
 # These paths may move, if the checkpoint has a digest of the content behind them.
 PATHS_WITH_DIGEST = ["data.{train,val}_files", *CODE_KEYS]
 
@@ -73,12 +48,12 @@ def _own_digests(config: Config, training: PromptSet, validation: PromptSet) -> 
             digests[f"the file of {key}"] = _digest(b"".join(map(_code_in, files)))
     for key in filter(config.value, FOLDER_KEYS):
         digests[f"the folder of {key}"] = folder_digest(Path(config.value(key)).expanduser())
-    if scripts := _scripts_in(config.rollout.agent.command or ""):
+    if scripts := scripts_in(config.rollout.agent.command or ""):
         digests[f"the script of {ROLLOUT}.agent.command"] = _digest(
             b"".join(file.read_bytes() for file in scripts)
         )
     if local := config.rollout.agent.verifiers.local_path:
-        files = [local] if local.is_file() else _modules_in(local)
+        files = [local] if local.is_file() else modules_in(local)
         digests["the code of the verifiers environment"] = _digest(b"".join(map(_code_in, files)))
     # The key's value is not compared, since its paths may move.
     if functions := config.reward.functions:
@@ -118,21 +93,6 @@ def _code_in(file: Path) -> bytes:
     return (
         content.partition(b"\n")[0] if content.startswith(b"# tandem source digest:") else content
     )
-
-
-def _modules_in(folder: Path) -> list[Path]:
-    """Return a project's Python files, without those in hidden folders such as `.venv`."""
-    files = sorted(folder.rglob("*.py"))
-    return [file for file in files if "/." not in f"/{file.relative_to(folder)}"]
-
-
-def _scripts_in(command: str) -> list[Path]:
-    files = (
-        Path(word.strip("'\""))
-        for word in command.split()
-        if re.search(r"\.(py|sh|[mc]?js|ts)\b", word)
-    )
-    return [file for file in files if os.path.isfile(file)]  # noqa: PTH113  (This one takes a name of any length.)
 
 
 def _data_digest(rows: PromptSet) -> str:

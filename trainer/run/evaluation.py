@@ -1,6 +1,5 @@
 """Sample a model on the validation rows, write every sample, and say how many were right."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,11 +27,13 @@ from trainer.monitoring.dumps import write_lines
 from trainer.monitoring.episodes.record import Describer
 from trainer.monitoring.meter import Meter
 from trainer.plugins import with_plugins
+from trainer.run.provenance import ProvenanceRecorder
 from trainer.storage.atomic import write_atomically
+from trainer.storage.evaluation_folder import RESULTS, SAMPLES, content_ids
 from trainer.storage.job_paths import with_persistent_paths
+from trainer.storage.resume import fingerprint
+from trainer.storage.upgrade import record_text
 
-FORMAT = 2
-SAMPLES, RESULTS = "samples.jsonl", "results.json"
 # Each part is written before the next begins. A smaller one would leave the engines idle more
 # often.
 SAMPLES_PER_WORKER = 4096
@@ -65,10 +66,12 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
     out = config.trainer.run_folder
     if (out / SAMPLES).exists():
         raise UserError(f"{out} holds an evaluation already. Name another folder with --out.")
+    provenance = ProvenanceRecorder(config)
     with StopSignals().handled(), start_reward_clients(config) as reward_clients:
         config, _, rows = checked_inputs(config, reward_clients)
         # This downloads each once, and not on every rank.
         folders = {name: role.folder() for name, role in roles_of(config).items()}
+        weights = {ACTOR_ROLE: fingerprint(folders[ACTOR_ROLE])}
         with start_workers(config, declare_roles, out / "logs") as workers:
             assert workers.generator
             environments = start_environments(workers, rows, reward_clients)
@@ -86,13 +89,13 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
         mean = np.mean([own["metrics"]["accuracy"]["value"] for own in sources.values()])
         print(f"The mean accuracy of the environments is {mean:.1%}.")
     record = {
-        "format": FORMAT,
         "model": str(folders[ACTOR_ROLE]),
         "right_from": right_from,
         "sources": sources,
         "config": without_secrets(config),
     }
-    write_atomically(out / RESULTS, json.dumps(record, indent=2))
+    provenance.write(out, config, {"validation": rows}, weights)
+    write_atomically(out / RESULTS, record_text("evaluation", record, indent=2))
     log.info("%s and %s are in %s", RESULTS, SAMPLES, out)
 
 
@@ -112,8 +115,11 @@ def _sample(
         for done, part in enumerate(parts, start=1):
             batch = environment.sample(generator, part, Meter())
             right = are_right(batch, environment.rewards.config, right_from)
+            asked = prompts.identities([batch.prompts[one].row for one in batch.groups.tolist()])
             rows: list[dict[str, Any]] = [
-                record | {"score": batch.extras["score"][row], "right": bool(right[row])}
+                record
+                | {"score": batch.extras["score"][row], "right": bool(right[row])}
+                | content_ids(asked[row])
                 for row, record in enumerate(describer.records(batch))
             ]
             try:

@@ -41,6 +41,7 @@ from trainer.run.changes import (
 from trainer.run.checkpointer import Checkpointer
 from trainer.run.loop import Trainer, seed_plugins
 from trainer.run.model_check import check_engine
+from trainer.run.provenance import ProvenanceRecorder
 from trainer.run.recovery import Recovery
 from trainer.storage.checkpoint import Checkpoint, CheckpointRecord, Progress
 from trainer.storage.resume import (
@@ -88,7 +89,7 @@ class Job:
         self.run_id = earlier_id or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
         self.finished_step = _progress_of(self.start).step
 
-    def run(self, warnings: WarningLog) -> None:
+    def run(self, warnings: WarningLog, provenance: ProvenanceRecorder) -> None:
         if self.start:
             changes = changes_since(self.start, self.config, self.inputs)
             if self._is_finished(self.start):
@@ -108,6 +109,14 @@ class Job:
         else:
             self.folder.rewind(None, self.run_id, forked_at=self.finished_step)
         warnings.write_to(self.folder, self.is_continued)
+        provenance.write(
+            self.folder.path,
+            self.config,
+            {"training": self.training_rows, "validation": self.validation_rows},
+            self.fingerprints,
+            self.finished_step,
+            self.is_continued,
+        )
         with LoggerGroup(self.config, self.folder, self.run_id) as loggers:
             self._train_and_recover(loggers)
         if not self.config.trainer.val_only:

@@ -13,6 +13,7 @@ from trainer.console.findings import report_findings
 from trainer.monitoring.warning_log import WarningLog
 from trainer.plugins import with_plugins
 from trainer.run.job import Job
+from trainer.run.provenance import ProvenanceRecorder
 from trainer.run.replay import replay
 from trainer.storage.job_paths import with_persistent_paths
 from trainer.storage.run_folder import RunFolder
@@ -27,6 +28,7 @@ def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker
         if config.trainer.replay_episodes:
             replay(config, worker_class)
             return
+        provenance = ProvenanceRecorder(config)
         with (
             WarningLog(setting_notes(config)) as warnings,
             start_reward_clients(config) as reward_clients,
@@ -37,4 +39,4 @@ def launch(config: Config, worker_class: type[ColocatedWorker] = ColocatedWorker
                 report_findings(cluster_findings(config, roles_of(config)))
             with RunFolder(config) as folder:
                 job = Job(config, training, validation, reward_clients, folder, stop, worker_class)
-                job.run(warnings)
+                job.run(warnings, provenance)

@@ -23,6 +23,7 @@ from tandem_internal.paths import MODEL_FOLDER, by_step
 from trainer.storage.atomic import write_atomically
 from trainer.storage.checkpoint import LATEST
 from trainer.storage.frames import move_tail, surplus_from
+from trainer.storage.provenance import PROVENANCE
 from trainer.storage.shared_outputs import (
     LOCK,
     Owner,
@@ -252,7 +253,7 @@ class RunFolder:
             target = attempt / path.relative_to(self.path)
             target.parent.mkdir(exist_ok=True)
             path.rename(target)
-        for path in self.path.glob(WARNINGS):
+        for path in (*self.path.glob(WARNINGS), *self.path.glob(PROVENANCE)):
             shutil.copy(path, attempt)
         write_atomically(self.metrics, "".join(line for line in lines if step_of(line) <= last))
         log.info(

@@ -67,6 +67,11 @@ STEPS: dict[str, list[Callable[[Record], Record]]] = {
     ],
     "groups": [],
     "run": [_adding(course={})],
+    "evaluation": [
+        _adding(),  # Format 2 adds each sample's messages, its row and any failure.
+        _adding(),  # Format 3 adds the hashes by which a sample's prompt is recognised.
+    ],
+    "provenance": [],
     "warnings": [],
     "never_solved": [],
     "owner": [],

@@ -1,0 +1,46 @@
+"""Hide the credentials that are written in source code or in a configuration file.
+
+Nothing here is remembered as a secret, since a wrong guess would then change what a run stores of
+its episodes.
+"""
+
+import re
+
+from config.secrets import ASSIGNMENT, HIDDEN, OPTION, is_secret_name, redacted, secrets_in_variable
+
+# Unlike `key` or `token`, these words have no other meaning in code.
+CERTAIN_NAME = re.compile(r"passw|passphrase|secret|api[_-]?key", re.IGNORECASE)
+# This finds `name = "x"`, `name: str = "x"`, `"name": "x"`, `get("name", "x")` and `f() or "x"`.
+LITERAL = re.compile(
+    r"""(?<![\w.-])([\w.-]+)
+    (?: ["']?\]?\s*(?::[\w\[\] |.]{1,40})?(?:==?|:) | ["']\s*, | ["']\)\s*or )
+    [\s(\[]*[rbfRBF]{0,2}(?:"{3}|'{3}|["'])(?=([^"'\n]+))""",
+    re.VERBOSE,
+)
+PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*")
+SCHEME = re.compile(r"^(Bearer|Basic|Token) ")
+
+
+def code_without_secrets(text: str, is_python: bool) -> str:
+    """Return a file's text without known secrets, and without values that are named as one."""
+    named = [(found[1], found[2], found.span(2)) for found in LITERAL.finditer(text)]
+    for found in (*ASSIGNMENT.finditer(text), *OPTION.finditer(text)):
+        # In Python, a value without quotes is mostly an expression.
+        is_expression = not re.fullmatch(r"[^()\[\].]*\d[^()\[\].]*", found[2])
+        if not (is_python and is_expression):
+            named.append((found[1], found[2], found.span(2)))
+    kept, position = [], 0
+    for start, end in sorted(span for name, value, span in named if _is_credential(name, value)):
+        if start >= position:
+            kept += [text[position:start], HIDDEN]
+        position = max(position, end)
+    return redacted(PRIVATE_KEY.sub(HIDDEN, "".join([*kept, text[position:]])))
+
+
+def _is_credential(name: str, value: str) -> bool:
+    value = SCHEME.sub("", value)
+    if not is_secret_name(name) or value.startswith(("$", "{")):
+        return False
+    if CERTAIN_NAME.search(name):
+        return True
+    return " " not in value and bool(secrets_in_variable(name, value))

@@ -1,0 +1,1 @@
+"""Compare runs and evaluations: what differs between them, and which is better."""
