@@ -274,6 +274,19 @@ def test_the_readme_stays_short():
     assert len(README.read_text().splitlines()) < 100
 
 
+GPU_CAVEAT = re.compile(
+    r"\b(not|never|nothing|none|neither)\b[^.|]{0,40}\b(run|tested) on (a|any) (real )?GPU"
+    r"|\b(run|tested) only on (a )?CPU|\bon CPUs only",
+    re.IGNORECASE,
+)
+
+
+def test_the_state_of_gpu_testing_stands_in_the_readme_and_on_its_page_alone():
+    texts = {name_of(page): " ".join(page.read_text().split()) for page in PAGES}
+    with_caveat = [name for name, text in texts.items() if GPU_CAVEAT.search(text)]
+    assert with_caveat == ["README.md", "docs/gpu.md"]
+
+
 def test_every_benchmark_is_named_by_a_page_or_used_by_other_code():
     benchmarks = [file for file in ROOT.glob("benchmarks/*.py") if file.stem != "__init__"]
     users = [*PAGES, ROOT / "Makefile", *ROOT.glob("benchmarks/**/*.py")]
