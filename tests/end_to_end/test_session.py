@@ -329,3 +329,15 @@ def test_an_example_teaches_the_real_model(tmp_path, name, figure):
     print(printed)
     values = list(map(float, re.findall(rf"(?m)^step .*{figure} ([\d.]+)", printed)))
     assert np.mean(values[-3:]) > np.mean(values[:2]) + 0.15
+
+
+@pytest.mark.slow
+def test_a_whole_model_that_has_diverged_gives_no_samples(model, tmp_path):
+    with tandem.Session(settings(model, tmp_path)) as session:
+        session.save(tmp_path / "sound")
+        session.forward_backward([tandem.Row(PROMPT, [7])], "cross_entropy")
+        assert session.optim_step(1e12, weight_decay=1e12).exception()
+        with pytest.raises(tandem.UserError, match="NaN or infinite"):
+            session.sample(PROMPT, max_tokens=4).result()
+        session.load(tmp_path / "sound")
+        assert_sampled_from(stock_model(model), session.sample(PROMPT, max_tokens=4).result())
