@@ -83,6 +83,7 @@ class Distillation(PolicyGradient):
 
     @classmethod
     def missing_columns(cls, config: Config, saved: Batch) -> Iterator[str]:
+        yield from super().missing_columns(config, saved)
         if not config.actor.self_distillation.teacher_path and saved.teacher_prompts is None:
             yield "no teacher's prompts, which loss_mode=sdpo reads"
 

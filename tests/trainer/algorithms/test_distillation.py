@@ -6,9 +6,9 @@ import pytest
 from config.errors import StopError
 from rollout.batch import Batch, Prompt, objects
 from rollout.tokenizer import Tokenizer
-from tests.support.launches import ACTOR, MODEL, job_of, verl_row, write_parquet
+from tests.support.launches import ACTOR, MODEL, config_with, job_of, verl_row, write_parquet
 from tests.support.models import EOS
-from trainer.algorithms.distillation import add_teacher_prompts
+from trainer.algorithms.distillation import Distillation, add_teacher_prompts
 from trainer.data.mixed_rows import MixedRows
 from trainer.data.splits import load_splits
 from trainer.monitoring.meter import Meter
@@ -68,6 +68,15 @@ def taught(tmp_path, model, *options, scores=(0, 1, 0.5, 0, 0, np.nan)):
 )
 def test_prompts(tmp_path, tiny_model, options, expected):
     assert taught(tmp_path, tiny_model(), *options)[0] == [*expected, "", ""]
+
+
+def test_a_replay_names_what_the_estimator_misses_too():
+    line = f"{ACTOR}.policy_loss.loss_mode=sdpo", "algorithm.adv_estimator=remax"
+    missing = Distillation.missing_columns(config_with(*line), Batch.of_rows([([1], [2])]))
+    assert [one.partition(",")[0] for one in missing] == [
+        "no greedy baselines",
+        "no teacher's prompts",
+    ]
 
 
 def test_metrics(tmp_path, tiny_model):
