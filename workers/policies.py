@@ -35,8 +35,8 @@ Key = int | None
 """The number of an adapter, or None for the actor without any."""
 
 
-class Failure(NamedTuple):
-    """The answer of a call that has failed."""
+class FailedCall(NamedTuple):
+    """A worker's answer in place of a result."""
 
     reason: str
 
@@ -90,7 +90,7 @@ class PolicyWorker:
     @register(Dispatch.DP_COMPUTE)
     def policy_forward_backward(
         self, micro_batches: list[Batch], key: Key, order: BackwardOrder
-    ) -> list[Batch] | Failure:
+    ) -> list[Batch] | FailedCall:
         """Add to the gradient. Return the rows with the new columns."""
         learner, loss = self._learner(key), GuardedLoss(order.loss)
         torch.manual_seed(order.seed + dist.get_rank())
@@ -132,7 +132,7 @@ class PolicyWorker:
             self._active.learner = None
 
     @register(Dispatch.ONE_TO_ALL)
-    def save_adapter(self, key: int, folder: Path, with_optimizer: bool) -> Failure | None:
+    def save_adapter(self, key: int, folder: Path, with_optimizer: bool) -> FailedCall | None:
         """Write an adapter from wherever it is, so that the engine can stay awake."""
         learner = self.adapters[key]
 
@@ -145,7 +145,9 @@ class PolicyWorker:
         return _attempt(write, "It cannot be written")
 
     @register(Dispatch.ONE_TO_ALL)
-    def load_adapter(self, key: int, folder: Path, with_optimizer: bool) -> AdapterShape | Failure:
+    def load_adapter(
+        self, key: int, folder: Path, with_optimizer: bool
+    ) -> AdapterShape | FailedCall:
         """Read an adapter into host memory, under a new key."""
 
         def read() -> None:
@@ -159,14 +161,14 @@ class PolicyWorker:
         return self._layers.shape_of(self.adapters[key].adapter)
 
     @register(Dispatch.ONE_TO_ALL)
-    def save_model(self, folder: Path, with_optimizer: bool) -> Failure | None:
+    def save_model(self, folder: Path, with_optimizer: bool) -> FailedCall | None:
         export = functools.partial(self._training.write_model, ACTOR_ROLE, folder)
         shards = functools.partial(policy_files.write_shards, self._learner(None), folder)
         failure = _attempt(export, "It cannot be written")
         return failure or (_attempt(shards, "It cannot be written") if with_optimizer else None)
 
     @register(Dispatch.ONE_TO_ALL)
-    def load_model(self, folder: Path, with_optimizer: bool) -> Failure | None:
+    def load_model(self, folder: Path, with_optimizer: bool) -> FailedCall | None:
         """Load the whole actor. After a failure it is as before."""
         learner = self._learner(None)
         version = learner.version
@@ -177,7 +179,9 @@ class PolicyWorker:
             before = policy_files.Backup(learner)
             failure = _attempt(read, f"{folder} is damaged")
             if not failure and (name := learner.non_finite_weight()):
-                failure = Failure(f"In {folder}, {name} is NaN, infinite or huge. Use another one.")
+                failure = FailedCall(
+                    f"In {folder}, {name} is NaN, infinite or huge. Use another one."
+                )
             if failure:
                 before.put_back()
         learner.version = version if failure else version + 1
@@ -213,7 +217,7 @@ class PolicyWorker:
                 yield
 
 
-def _attempt(action: Callable[[], object], otherwise: str) -> Failure | None:
+def _attempt(action: Callable[[], object], otherwise: str) -> FailedCall | None:
     """Run an action on files, and return why it has failed on any rank.
 
     `otherwise` begins the reason for any error but a `UserError`.
@@ -230,8 +234,8 @@ def _attempt(action: Callable[[], object], otherwise: str) -> Failure | None:
     return _first_of_any_rank(reason)
 
 
-def _first_of_any_rank(reason: str | None) -> Failure | None:
+def _first_of_any_rank(reason: str | None) -> FailedCall | None:
     reasons = [reason] * dist.get_world_size()
     if len(reasons) > 1:
         dist.all_gather_object(reasons, reason)
-    return next((Failure(one) for one in reasons if one), None)
+    return next((FailedCall(one) for one in reasons if one), None)

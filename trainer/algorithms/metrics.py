@@ -14,7 +14,7 @@ from trainer.monitoring.metrics import Metrics, mean_max_min
 POLICY_METRIC_TOKENS = 2**22
 
 
-def batch_metrics(batch: Batch) -> Metrics:
+def advantage_metrics(batch: Batch) -> Metrics:
     """Return the statistics of rewards, advantages, returns and, with a critic, values."""
     returns = batch.trained(batch.returns)
     metrics = {

@@ -18,7 +18,7 @@ from trainer.algorithms.columns import needs_reference, with_data_columns, with_
 from trainer.algorithms.correction import apply_rollout_correction
 from trainer.algorithms.kept_sets import kept_set_metrics
 from trainer.algorithms.kl_penalty import TokenRewards
-from trainer.algorithms.metrics import batch_metrics, policy_metrics, policy_sample
+from trainer.algorithms.metrics import advantage_metrics, policy_metrics, policy_sample
 from trainer.algorithms.mini_batches import MiniBatch, mini_batch_masks, optimizer_steps
 from trainer.algorithms.registry import register_algorithm
 from trainer.algorithms.roles import actor_role, critic_role, with_reference
@@ -127,7 +127,7 @@ class PolicyGradient(OnlineAlgorithm):
         if updates_actor:
             found = self.update_actor(weighted, schedule.learning_rate(self.actor), meter)
             measured = found or measured
-        meter |= batch_metrics(batch) | policy_metrics(measured, self._correction)
+        meter |= advantage_metrics(batch) | policy_metrics(measured, self._correction)
         return batch
 
     def _with_model_outputs(self, batch: Batch, updates_actor: bool, meter: Meter) -> Batch:

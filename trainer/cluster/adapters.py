@@ -14,7 +14,7 @@ from trainer.cluster.policies import LARGEST, Policy, Scorer, raise_failure
 from trainer.storage.policy_folder import require_loadable
 from workers.models.adapter_files import WEIGHTS_FILE
 from workers.models.hosted_adapter import AdaptableLayers, AdapterShape
-from workers.policies import Failure, Key
+from workers.policies import FailedCall, Key
 
 LOADED_FOLDERS = 4
 """How many saved adapters stay in the workers' host memory, to be scored again."""
@@ -53,7 +53,7 @@ class AdapterPolicy(Policy):
         super().save(folder, with_optimizer)
         self._saved.note(folder, AdapterShape(self.rank, self.has_head))
 
-    def _write(self, folder: Path, with_optimizer: bool) -> list[Failure | None]:
+    def _write(self, folder: Path, with_optimizer: bool) -> list[FailedCall | None]:
         return self._group.save_adapter(self.key, folder, with_optimizer)
 
     def _read(self, folder: Path, with_optimizer: bool) -> None:

@@ -41,8 +41,8 @@ class MicroBatchPlanner:
         compares_pairs = self._roles[name].compares_pairs
         if rows and compares_pairs:  # The user's limit counts pairs.
             rows *= 2
-        guests = [other for other, role in self._roles.items() if role.runs_within == name]
-        running = [name, *guests] if is_update else [name]
+        within = [other for other, role in self._roles.items() if role.runs_within == name]
+        running = [name, *within] if is_update else [name]
         if any(self._infos[other].unpackable_because for other in running):
             rows = 1
         if tokens is None:

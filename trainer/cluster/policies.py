@@ -20,7 +20,7 @@ from trainer.storage.policy_folder import require_loadable, saving_policy
 from workers.losses.aggregation import Totals
 from workers.losses.objectives import LossFunction
 from workers.optim.learner import BackwardOrder
-from workers.policies import Failure, Key
+from workers.policies import FailedCall, Key
 
 SMALLEST, LARGEST = 1e-37, 1e30
 """The range of a setting that the workers compute with, which stays clear of the ends of fp32."""
@@ -107,7 +107,7 @@ class Policy(Scorer, ABC):
         self._require_finite_weights()
         with saving_policy(folder.absolute(), with_optimizer) as partial:
             answer = self._write(partial, with_optimizer)[0]
-            if isinstance(answer, Failure):
+            if isinstance(answer, FailedCall):
                 raise UserError(f"{folder} is not saved. {answer.reason}")
 
     def load(self, folder: Path, with_optimizer: bool) -> None:
@@ -121,7 +121,7 @@ class Policy(Scorer, ABC):
         self._note_change()
 
     @abstractmethod
-    def _write(self, folder: Path, with_optimizer: bool) -> list[Failure | None]: ...
+    def _write(self, folder: Path, with_optimizer: bool) -> list[FailedCall | None]: ...
 
     @abstractmethod
     def _read(self, folder: Path, with_optimizer: bool) -> None: ...
@@ -138,7 +138,7 @@ class Policy(Scorer, ABC):
 class FullPolicy(Policy):
     """The whole actor. Its folder is a Hugging Face model."""
 
-    def _write(self, folder: Path, with_optimizer: bool) -> list[Failure | None]:
+    def _write(self, folder: Path, with_optimizer: bool) -> list[FailedCall | None]:
         return self._group.save_model(folder, with_optimizer)
 
     def _read(self, folder: Path, with_optimizer: bool) -> None:
@@ -151,7 +151,7 @@ class FullPolicy(Policy):
 
 def raise_failure(answers: list[Any]) -> None:
     """Raise `UserError` if the workers have answered that a call has failed."""
-    if isinstance(answers[0], Failure):
+    if isinstance(answers[0], FailedCall):
         raise UserError(answers[0].reason)
 
 

@@ -121,7 +121,7 @@ class RolloutBudget(Curriculum):
         grown = dict.fromkeys(sure[: max(0, lacking)], self._full_size)
         for group in small:
             is_needed = len(sure) < lacking and group not in with_signal
-            if is_needed and (size := self._bet_on(group, step)):
+            if is_needed and (size := self._next_size(group, step)):
                 grown[group] = size
         others = [group for group in groups if group not in grown]
         return Verdict(self.inner.judge(others, held, step).dropped, grown)
@@ -185,7 +185,7 @@ class RolloutBudget(Curriculum):
         # The square makes a predictable row rare.
         return max(self._config.min_draw_probability, relative**2)
 
-    def _bet_on(self, group: Group, step: int) -> int | None:
+    def _next_size(self, group: Group, step: int) -> int | None:
         """Return the next size of a group without signal, or None if new prompts would pay more.
 
         If it finds signal, its responses so far are of use, and a search among new prompts is

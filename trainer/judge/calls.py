@@ -30,12 +30,13 @@ class Call:
         """The response of each episode that it serves, by the episode's id."""
         self._future: Future[dict[Response, Result]] | None = None
         self._cost: Counter[str] = Counter()
-        self._payer: int | None = None
+        self._first_episode: int | None = None
+        """The id of the one episode whose verdict holds the call's cost."""
 
     def start(self) -> Future[dict[Response, Result]]:
         """Send the responses, unless that has been done."""
         if not self._future:
-            self._payer = min(self.responses)
+            self._first_episode = min(self.responses)
             # Judges favour some places, so the order must say nothing, not even which ended first.
             distinct = sorted(set(self.responses.values()))
             random.Random(f"{self._grader.seed}/{self._group_id}").shuffle(distinct)
@@ -53,7 +54,7 @@ class Call:
     def verdict(self, episode_id: int) -> Verdict:
         """Wait for an episode's verdict. A group that is scored in part is ranked as it is."""
         [results] = self._grader.client.server.results([self.start()], self._grader.check)
-        cost = dict(self._cost) if episode_id == self._payer else {}
+        cost = dict(self._cost) if episode_id == self._first_episode else {}
         return Verdict(results[self.responses[episode_id]], cost)
 
 
