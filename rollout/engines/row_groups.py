@@ -15,9 +15,9 @@ def rows_by_key(keys: Iterable[Key], device: torch.device) -> dict[Key, Rows]:
     places: dict[Key, list[int]] = {}
     for row, key in enumerate(keys):
         places.setdefault(key, []).append(row)
-    return {
-        key: slice(rows[0], rows[-1] + 1)
-        if rows[-1] - rows[0] < len(rows)
-        else torch.tensor(rows, device=device)
-        for key, rows in places.items()
-    }
+    return {key: _as_index(rows, device) for key, rows in places.items()}
+
+
+def _as_index(rows: list[int], device: torch.device) -> Rows:
+    are_consecutive = rows[-1] - rows[0] + 1 == len(rows)
+    return slice(rows[0], rows[-1] + 1) if are_consecutive else torch.tensor(rows, device=device)

@@ -25,9 +25,8 @@ def apply_rollout_correction(batch: Batch, config: RolloutCorrectionConfig, mete
     if config.rollout_rs:
         mask = accepted_tokens(gap, rows, config).numpy()
         meter["rollout_corr/rollout_rs_masked_fraction"] = 1 - mask[batch.mask].mean()
-        meter["rollout_corr/rollout_rs_seq_masked_fraction"] = (
-            batch.row_sums(batch.mask & ~mask) > 0
-        ).mean()
+        has_rejected = batch.row_sums(batch.mask & ~mask) > 0
+        meter["rollout_corr/rollout_rs_seq_masked_fraction"] = has_rejected.mean()
         batch = batch.with_columns(mask=mask)
     return batch
 
@@ -66,14 +65,13 @@ def gap_metrics(batch: Batch, config: RolloutCorrectionConfig) -> dict[str, floa
 def _probability_metrics(trainer: Array, sampler: Array) -> dict[str, float]:
     distance, std_product = np.abs(trainer - sampler), trainer.std() * sampler.std()
     covariance = ((trainer - trainer.mean()) * (sampler - sampler.mean())).mean()
+    correlation = covariance / std_product if std_product else 0.0
     return {
         "training/rollout_probs_diff_valid": 1,
         "training/rollout_probs_diff_max": distance.max(),
         "training/rollout_probs_diff_mean": distance.mean(),
         "training/rollout_probs_diff_std": distance.std(),
-        "training/rollout_actor_probs_pearson_corr": covariance / std_product
-        if std_product
-        else 0.0,
+        "training/rollout_actor_probs_pearson_corr": correlation,
     }
 
 
@@ -95,9 +93,8 @@ def _weight_metrics(batch: Batch, config: RolloutCorrectionConfig) -> dict[str, 
 
 
 def _log_prob_gap(batch: Batch) -> tuple[Tensor, Rows]:
-    return torch.from_numpy(batch.old_log_probs - batch.sampler_log_probs), Rows(
-        batch, torch.device("cpu")
-    )
+    gap = torch.from_numpy(batch.old_log_probs - batch.sampler_log_probs)
+    return gap, Rows(batch, torch.device("cpu"))
 
 
 def _clipped_exp(values: Array) -> Array:

@@ -33,7 +33,9 @@ def _group_places(batch: Batch) -> Array:
     """
     group_ids, first_rows, of_row = np.unique(batch.groups, return_index=True, return_inverse=True)
     environments = group_ids // IDS_PER_ENVIRONMENT
-    _, starts, own, counts = np.unique(environments, True, True, True)
+    _, starts, own, counts = np.unique(
+        environments, return_index=True, return_inverse=True, return_counts=True
+    )
     way_through = (np.arange(len(group_ids)) - starts[own]) / counts[own]
     return np.argsort(np.lexsort((first_rows, way_through)))[of_row]
 

@@ -49,8 +49,8 @@ class Watcher(Protocol):
 class Environment:
     """Rows, with the agent that plays them, the way to sample and the rewards.
 
-    It keeps a group's row from `prompts` until `forget`, since a user's data set need not give the
-    same row twice.
+    It keeps a group's row from `prompts` until `forget`, so that its episodes and scores need not
+    read that row again.
     """
 
     rows: PromptSet

@@ -42,11 +42,9 @@ class RewardCalls:
     def __init__(
         self, config: RewardConfig, reward_client: RewardClient, check_workers: Callable[[], None]
     ) -> None:
-        self._config, self._reward_client, self._check_workers = (
-            config,
-            reward_client,
-            check_workers,
-        )
+        self._config = config
+        self._reward_client = reward_client
+        self._check_workers = check_workers
         self._controls: dict[str, list[tuple[float, Sample]]] = {}
         """The controls of each data source, with their scores."""
         self._shown: set[str] = set()

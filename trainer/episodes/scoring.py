@@ -111,10 +111,10 @@ class Rewards:
         pending = _pending_by_row(batch, calls)
         futures = [pending[row].function for row in for_function]
         results = [future.result() for future in futures if future and future.done()]
-        served = [pending[row].model for row in for_model] + [
-            pending[row].judge for row in for_judge
-        ]
-        if len(results) < len(futures) or not all(call and call.done() for call in served):
+        by_model = [pending[row].model for row in for_model]
+        by_judge = [pending[row].judge for row in for_judge]
+        servers_have_answered = all(call and call.done() for call in by_model + by_judge)
+        if len(results) < len(futures) or not servers_have_answered:
             return False
         try:
             results += [verdict.result for verdict in _verdicts(batch, _judged(pending)).values()]
@@ -359,6 +359,5 @@ def _with_token_rewards(batch: Batch, fields: list[Fields]) -> tuple[Batch, list
     rewards = np.zeros(len(batch.mask), np.float32) if of_turns is None else of_turns.copy()
     for row, own, mask in zip(fields, batch.split(rewards), batch.split(batch.mask), strict=True):
         own[mask] += row.get(TOKEN_REWARDS, 0)
-    return batch.with_columns(turn_rewards=rewards), [
-        _without(row, TOKEN_REWARDS) for row in fields
-    ]
+    other_fields = [_without(row, TOKEN_REWARDS) for row in fields]
+    return batch.with_columns(turn_rewards=rewards), other_fields

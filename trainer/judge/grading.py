@@ -107,8 +107,7 @@ class Grader:
             return Failure(str(error), "infrastructure")
 
     async def _after_refusal(self, case: Case, response: Response, cost: Counter[str]) -> Result:
-        """Find out whether the server, the row or the response is the cause, by leaving each
-        out."""
+        """Blame the server, the row or the response, by asking again with less."""
         if refusal := await self._refusal_of(case, cost):
             if of_anything := await self._refusal_of(TRIAL_CASE, cost):
                 raise of_anything

@@ -115,11 +115,9 @@ def _likely_cause(config: Config, engine: str, batch: Batch, is_off: np.ndarray)
             f"{other_engine}"
         )
     given = {
-        f"{ROLLOUT}.engine_kwargs.vllm": config.rollout.engine_kwargs.vllm
-        if engine == "vllm"
-        else None
+        f"{ROLLOUT}.engine_kwargs.vllm": engine == "vllm" and config.rollout.engine_kwargs.vllm,
+        f"{MODEL}.override_config": config.model.override_config,
     }
-    given[f"{MODEL}.override_config"] = config.model.override_config
     if keys := [key for key, value in given.items() if value]:
         return (
             f"The likely cause is {' or '.join(keys)}, which may act on one side only. Try without."

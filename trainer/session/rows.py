@@ -200,9 +200,8 @@ def _read_by_model(batch: Batch) -> dict[str, Array]:
     if "mask" in extras:
         columns["mask"] = batch.per_token("mask").astype(bool)
     if "targets" in extras:
-        columns["listed_ids"] = np.concatenate(extras["targets"].tolist()).reshape(
-            len(batch.mask), -1
-        )
+        targets = np.concatenate(extras["targets"].tolist())
+        columns["listed_ids"] = targets.reshape(len(batch.mask), -1)
     if TOP_IDS in extras:
         columns[TOP_IDS] = _padded(extras[TOP_IDS], 0).astype(np.int32)
         columns[TOP_LOG_PROBS] = _padded(extras[TOP_LOG_PROBS], -np.inf).astype(np.float32)
@@ -217,8 +216,7 @@ def _padded(per_row: Array, filler: float) -> Array:
 
 
 def _as_sampled(rows: list[Row]) -> dict[str, Array]:
-    """Return the columns that say how the rows were sampled, unless that was from the plain
-    model."""
+    """Return the columns for the rows' temperatures and kept sets, if any row needs them."""
     columns = {}
     # The log-probs of a greedy response are those at a temperature of 1.
     temperatures = np.array([row.as_sampled.temperature or 1 for row in rows], np.float64)

@@ -65,14 +65,12 @@ class Chooser:
                 raise_problems(self._problems(runtime, task))
                 return Choice(runtime, task, self._variables)
             reasons.append(f"{runtime.name} {reason}")
-        cure = (
-            ""
-            if folder or config.runtime == "host"
-            else (
+        cure = ""
+        if not folder and config.runtime != "host":
+            cure = (
                 f" Install bubblewrap, or set {KEY}.runtime=host to give the model a shell with "
                 "your permissions."
             )
-        )
         subject = f"the task {folder}" if folder else "a workspace"
         raise UserError(f"Nothing here can run {subject}: {'; '.join(reasons)}.{cure}")
 

@@ -131,9 +131,8 @@ def _task(folder: Path, settings: _Settings, config: WorkspaceConfig) -> Task:
         return Phase(command, role.timeout_sec, has_network, user, environment.env | variables)
 
     needs = set(_needs(folder, settings))
-    if config.network is None and "allowlist" in {
-        r.network_mode or mode for r in (agent, verifier)
-    }:
+    network_modes = {role.network_mode or mode for role in (agent, verifier)}
+    if config.network is None and "allowlist" in network_modes:
         needs.add("allowed_hosts")
     # Harbor starts both scripts from bash, which matters to one without a #! line.
     solution = phase(agent, f"bash -c {SOLUTION}/solve.sh", settings.solution.env)
@@ -197,7 +196,8 @@ def _with_image(task: Task, settings: _Settings, config: WorkspaceConfig, can_bu
         return replace(task, copies=[(context, workdir)] if context.is_dir() else [])
     if not config.image and (named or can_build):
         # No step starts through the entry point, which could lie in the agent's folder.
-        needs = task.needs | file.others & ({"ENTRYPOINT"} if can_build else {"ENTRYPOINT", "USER"})
+        unsupported = {"ENTRYPOINT"} if can_build else {"ENTRYPOINT", "USER"}
+        needs = task.needs | (file.others & unsupported)
         return replace(task, build_context=None if named else context, needs=needs)
     copies = [copy for copy in file.copies if any(is_within(copy[1], one) for one in task.kept)]
     needs = task.needs | file.others | ({"COPY"} if copies != file.copies else set())

@@ -45,8 +45,7 @@ class Ending(NamedTuple):
     log: str
 
     def described(self, sentence: str) -> str:
-        """Return the end of the log, with the sentence and the log's last words in its last
-        line."""
+        """Return the end of the log, with the sentence put before its last line's words."""
         *earlier, last = self.log.strip()[-SHOWN_CHARACTERS:].split("\n")
         return "\n".join([*earlier, f"{sentence} {last}".strip()])
 

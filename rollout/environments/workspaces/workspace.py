@@ -207,7 +207,8 @@ class Workspace:
         lines += [f"export {name}={quote(value)}" for name, value in variables.items()]
         for folder in self._shared.chooser.mounts:
             # They come last, so that `python` stays the task's own.
-            lines += [f'PATH="$PATH":{quote(f"{folder}/bin")}'] * (folder / "bin").is_dir()
+            if (programs := folder / "bin").is_dir():
+                lines.append(f'PATH="$PATH":{quote(str(programs))}')
         if phase is self.task.verifier and "PATH" not in self._shared.config.workspace.ignore:
             lines += [_refusing_path_in(kept) for kept in map(self._path_of, self._kept)]
         workdir = self.task.workdir if PATHS in self._runtime.honours else self._kept[0].source
