@@ -337,7 +337,7 @@ def test_a_whole_model_that_has_diverged_gives_no_samples(model, tmp_path):
         session.save(tmp_path / "sound")
         session.forward_backward([tandem.Row(PROMPT, [7])], "cross_entropy")
         assert session.optim_step(1e12, weight_decay=1e12).exception()
-        with pytest.raises(tandem.UserError, match="NaN or infinite"):
+        with pytest.raises(tandem.UserError, match="NaN, infinite or huge"):
             session.sample(PROMPT, max_tokens=4).result()
         session.load(tmp_path / "sound")
         assert_sampled_from(stock_model(model), session.sample(PROMPT, max_tokens=4).result())

@@ -95,7 +95,7 @@ class Policy(Scorer, ABC):
                 "out and the gradient dropped. Look for huge values in the rows' columns."
             )
         self._note_change(report.non_finite_weight)
-        self._require_finite_weights()
+        self.require_finite_weights()
         return {"grad_norm": norm}
 
     def drop_gradient(self) -> None:
@@ -104,7 +104,7 @@ class Policy(Scorer, ABC):
 
     def save(self, folder: Path, with_optimizer: bool) -> None:
         """Write a folder, which appears once it is complete. It replaces an earlier policy."""
-        self._require_finite_weights()
+        self.require_finite_weights()
         with saving_policy(folder.absolute(), with_optimizer) as partial:
             answer = self._write(partial, with_optimizer)[0]
             if isinstance(answer, FailedCall):
@@ -120,6 +120,11 @@ class Policy(Scorer, ABC):
         self.drop_gradient()
         self._note_change()
 
+    def require_finite_weights(self) -> None:
+        """Raise if the last step has diverged. Huge weights can still give finite log-probs."""
+        if name := self._non_finite_weight:
+            raise UserError(f"A step has made {name} NaN, infinite or huge. {AFTER_DIVERGENCE}")
+
     @abstractmethod
     def _write(self, folder: Path, with_optimizer: bool) -> list[FailedCall | None]: ...
 
@@ -129,10 +134,6 @@ class Policy(Scorer, ABC):
     def _note_change(self, non_finite_weight: str | None = None) -> None:
         self.version += 1
         self._non_finite_weight = non_finite_weight
-
-    def _require_finite_weights(self) -> None:
-        if name := self._non_finite_weight:
-            raise UserError(f"A step has made {name} NaN, infinite or huge. {AFTER_DIVERGENCE}")
 
 
 class FullPolicy(Policy):

@@ -187,9 +187,9 @@ class Session:
         if not isinstance(weights, str):
             self._learners.require_usable(weights)
             return weights and self._snapshots.of_saved(weights)
-        if not self.config.model.uses_lora:
-            return None
-        return self._snapshots.of_policy(weights, self._learners.policy(weights))
+        policy = self._learners.policy(weights)
+        policy.require_finite_weights()
+        return self._snapshots.of_policy(weights, policy) if self.config.model.uses_lora else None
 
     def _remove(self, name: str) -> None:
         self._learners.remove(name)
