@@ -126,7 +126,8 @@ def _sample(
                 write_lines(rows, file, "a")
             except OSError as error:
                 raise RunError(
-                    f"{file} cannot be written ({error.strerror}). Make room, and start again."
+                    f"{file} cannot be written ({error.strerror}). Make room, remove that file, "
+                    "and start again."
                 ) from None
             unplayed = {row["row"] for row in rows if row.get(KIND) == UNSAMPLED}
             for row in rows:
