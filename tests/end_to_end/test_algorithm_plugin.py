@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from config.errors import UserError
+from config.errors import StopError, UserError
 from rollout.batch import Batch
 from tests.support import naive
 from tests.support.launches import (
@@ -99,3 +99,20 @@ def test_mistakes_that_would_train_wrongly_are_refused(tiny_model):
             actor.forward_backward(batch, loss)
         with pytest.raises(UserError, match="would not give back"):
             loop._state_of(algorithm)
+
+
+def test_a_stop_within_an_update_saves_no_weights_under_the_last_step(
+    tmp_path, tiny_model, monkeypatch
+):
+    learn = loop.learn
+
+    def stopping(algorithm, episodes, schedule, *others):
+        learned = learn(algorithm, episodes, schedule, *others)
+        if schedule.step == 2:
+            raise StopError("The plugin has had enough.")
+        return learned
+
+    monkeypatch.setattr(loop, "learn", stopping)
+    with pytest.raises(StopError, match=r"enough\.$"):
+        train(*letter_task(tmp_path, tiny_model()), "data.val_files=[]")
+    assert not list(tmp_path.glob("run/global_step_*"))

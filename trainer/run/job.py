@@ -179,6 +179,7 @@ class Job:
                     trainer.fit()
             finally:
                 self.finished_step = max(self.finished_step, trainer.progress.step)
+            self.finished_step = trainer.progress.step  # A callback may have ended a retry sooner.
 
     def _starting_snapshot(self, checkpoint: Checkpoint | None) -> Snapshot:
         config, inputs = self.config, self.inputs

@@ -58,7 +58,7 @@ class Trainer:
             self._run_steps()
         except StoppedError as error:
             step = self.progress.step
-            if not step:
+            if not self._holds_a_finished_step:
                 raise
             # Without a checkpoint, another start would only do the same again.
             if not self.checkpointer.save(self._snapshot):
@@ -67,7 +67,7 @@ class Trainer:
                 ) from None
             raise StoppedError(f"{error} Step {step} is saved. Start again to go on.") from None
         except StopError as error:
-            if not self.progress.step:
+            if not self._holds_a_finished_step:
                 raise
             model = self.checkpointer.save_with_model(self._snapshot)
             raise StopError(
@@ -153,10 +153,14 @@ class Trainer:
         self._snapshot = replace(self.source.snapshot, progress=progress)
         self._updates_at_snapshot = self.models.updates
 
+    @property
+    def _holds_a_finished_step(self) -> bool:
+        """Whether there is a step to save. Within an update, the weights are no step's."""
+        return bool(self.progress.step) and self.models.updates == self._updates_at_snapshot
+
     def _save_after_crash(self) -> bool:
-        # The weights must still be that step's, and a second failure must not hide the first.
-        if self.progress.step and self.models.updates == self._updates_at_snapshot:
-            with suppress(Exception):
+        if self._holds_a_finished_step:
+            with suppress(Exception):  # A second failure must not hide the first.
                 return self.checkpointer.save(self._snapshot)
         return False
 
