@@ -1,4 +1,4 @@
-"""Headless Chromium that can reach no host."""
+"""Headless Chromium that can reach no host but this machine."""
 
 import shutil
 from collections.abc import Iterator
@@ -14,23 +14,26 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 def open_browser() -> Iterator[Browser]:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
-            executable_path=CHROMIUM, args=["--host-resolver-rules=MAP * ~NOTFOUND"]
+            executable_path=CHROMIUM,
+            args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"],
         )
         yield browser
         browser.close()
 
 
-def open_report(browser: Browser, file: Path) -> tuple[Page, list[object]]:
-    """Returns the page once it is drawn, and a growing list of its requests, errors and dialogs."""
-    page = browser.new_page(offline=True, viewport={"width": 1360, "height": 900})
+def open_report(browser: Browser, report: Path | str, view: str = "") -> tuple[Page, list[object]]:
+    """Open a file or a served URL, and wait until its curves are drawn.
+
+    Return the page, and a growing list of its errors, its dialogs and its requests to elsewhere.
+    """
+    url = report if isinstance(report, str) else report.as_uri()
+    page = browser.new_page(viewport={"width": 1280, "height": 900})
     events: list[object] = []
-    page.on(
-        "request",
-        lambda request: None if request.url == file.as_uri() else events.append(request.url),
-    )
+    own = (url, "blob:")
+    page.on("request", lambda sent: None if sent.url.startswith(own) else events.append(sent.url))
     page.on("console", lambda message: events.append(message.text))
     page.on("pageerror", lambda error: events.append(error))
     page.on("dialog", lambda dialog: events.append(dialog))
-    page.goto(file.as_uri())
+    page.goto(f"{url}#{view}" if view else url)
     page.wait_for_selector("body[data-drawn]")
     return page, events

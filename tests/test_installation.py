@@ -162,5 +162,5 @@ def test_a_fresh_environment_trains_the_demo_from_another_folder(source, wheel, 
     run(tandem, "ppo", "--config-name", "demo", *options)
     run(tandem, "report", "run")
     assert read_metrics(work)[2]["actor/grad_norm"] > 0
-    assert (work / "run" / "report.html").stat().st_size > 10**6
+    assert "function chartFigure" in (work / "run" / "report.html").read_text()
     shutil.rmtree(venv)

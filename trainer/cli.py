@@ -24,7 +24,7 @@ COMMANDS = {
     "doctor": ("doctor", "check a launch, or the installation"),
     "prepare": ("prepare", "build a data set"),
     "evaluate": ("evaluate", "measure a model's accuracy and pass@k"),
-    "report": ("report", "show runs as one HTML file"),
+    "report": ("report", "show runs in a browser, or as one HTML file"),
     "export": ("export", "turn a checkpoint into a Hugging Face folder"),
     "slurm": ("slurm", "train on the nodes of a Slurm job"),
 }

@@ -13,7 +13,7 @@ from tests.support.simulated_cuda import simulated_cuda
 from workers.attention import flash
 from workers.runtime.device import has_native_bf16
 
-ABSENT = ["ray", "vllm", "flash_attn", "optimi", "wandb", "plotly", "math_verify", "tensorboard"]
+ABSENT = ["ray", "vllm", "flash_attn", "optimi", "wandb", "math_verify", "tensorboard"]
 # Of the recipes, only those with LoRA need peft.
 ONE_RECIPE = """
 from benchmarks.gpu.learning import RECIPES

@@ -1,7 +1,6 @@
 """Stored runs of every format open in this release. README.md describes the fixtures."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pytest
 import transformers as tf
 
 from tests.support.launches import read_lines
+from tests.support.reports import curves_in, parts_in
 from trainer import export, main_ppo, report
 
 FIXTURES = sorted(Path(__file__).parent.glob("format_*"))
@@ -86,12 +86,12 @@ def test_a_checkpoint_exports_the_same_weights(run):
 def test_the_report_shows_a_runs_metrics_samples_and_warnings(run):
     report.main([run])
     page = Path(run, "report.html").read_text(encoding="utf-8")
-    data = json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', page)[1])
-    [rewards] = next(chart["data"] for chart in data["curves"] if chart["title"] == "reward")
+    [rewards] = curves_in(Path(run, "report.html"))["reward"]
     logged = [
         line["data"]["critic/score/mean"] for line in read_lines(Path(run, "metrics.jsonl"))[1:]
     ]
-    assert rewards["y"] == pytest.approx(logged, rel=1e-4)
-    assert [samples["step"] for samples in data["runs"][0]["steps"]] == [1, 2]
+    assert rewards["values"] == pytest.approx(logged, rel=1e-4)
+    parts = parts_in(Path(run, "report.html"))
+    assert all(parts["outline", run, "train", step][0]["episodes"] for step in (1, 2))
     assert "kl_loss_coef has no effect" in page
     assert "Stopped by SIGTERM" in page

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +31,7 @@ BETWEEN_STEPS = {"validation": ("testing",), "checkpoints": ("save_checkpoint",)
 BARREN_STEPS = 5
 Series = dict[int, float]
 """The values of one metric, by step."""
+MetricsReader = Callable[[Path], dict[str, Series]]
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,12 @@ class History:
     """The step at which the run has left another. The metrics of that step are the other's."""
 
     @staticmethod
-    def of(folder: Path) -> "History":
+    def of(folder: Path, read_metrics: MetricsReader | None = None) -> "History":
         """Read a run folder. Raise `UserError` if it is none, or is damaged."""
         try:
             record = read_record("run", folder / RECORD)
-            settings, metrics = stored_settings(record["config"]), _read_metrics(folder / METRICS)
+            settings = stored_settings(record["config"])
+            metrics = (read_metrics or _read_metrics)(folder / METRICS)
             return History(folder, settings, metrics, int(Course(**record["course"]).forked_at))
         except (FileNotFoundError, NotADirectoryError):
             nearby = [

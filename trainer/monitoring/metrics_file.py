@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -62,8 +62,12 @@ def append_line(file: Path, step: int, metrics: dict[str, float]) -> None:
 
 def read_steps(file: Path) -> Iterator[tuple[int, dict[str, float]]]:
     """Yield each step with those of its metrics that are numbers."""
-    for line in file.read_bytes().splitlines() if file.is_file() else ():
-        # A line may be half written.
+    return parse_steps(file.read_bytes().splitlines() if file.is_file() else ())
+
+
+def parse_steps(lines: Iterable[bytes]) -> Iterator[tuple[int, dict[str, float]]]:
+    """Yield the step and the numbers of each line that is whole."""
+    for line in lines:
         with suppress(ValueError, KeyError, TypeError, AttributeError):
             logged = json.loads(line)
             numbers = {

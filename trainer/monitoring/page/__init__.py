@@ -1,1 +1,0 @@
-"""The HTML page that `tandem report` writes."""
