@@ -159,7 +159,8 @@ class Job:
         ) as workers:
             algorithm, setup = self._connect(workers, checkpoint, start.progress, loggers)
             if not curricula:
-                return loggers.log(start.step, algorithm.validate(setup, start.step))
+                loggers.log(start.step, algorithm.validate(setup, start.step))
+                return
             algorithm.load_state_dict(start.progress.algorithm_state)
             record = CheckpointRecord(
                 self.run_id,
