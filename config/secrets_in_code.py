@@ -26,7 +26,7 @@ def code_without_secrets(text: str, is_python: bool) -> str:
     named = [(found[1], found[2], found.span(2)) for found in LITERAL.finditer(text)]
     for found in (*ASSIGNMENT.finditer(text), *OPTION.finditer(text)):
         # In Python, a value without quotes is mostly an expression.
-        is_expression = not re.fullmatch(r"[^()\[\].]*\d[^()\[\].]*", found[2])
+        is_expression = re.search(r"[()\[\].]", found[2]) or not re.search(r"\d", found[2])
         if not (is_python and is_expression):
             named.append((found[1], found[2], found.span(2)))
     kept, position = [], 0

@@ -33,7 +33,7 @@ def test_the_manuals_examples_on_a_tiny_model(tmp_path, tiny_model):
     [pair] = comparison.pairs
     assert pair.sources["arithmetic"].accuracy.difference.low > 0 and not pair.warnings
     forked = Comparison.of([runs / "a", runs / "fork"])
-    fork = forked.runs["lr=3e-06 resume_from_path=global_step_20"]
+    fork = forked.runs["lr=3e-06 fork_of=a/global_step_20"]
     assert (fork.forked_at, fork.last_step) == (20, 30) and "no record" not in forked.section()
 
 

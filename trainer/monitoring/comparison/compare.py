@@ -17,7 +17,6 @@ from trainer.monitoring.comparison.paired import MOST_SHOWN, PairedComparison, S
 from trainer.monitoring.comparison.subject import Subject
 from trainer.monitoring.history import History
 from trainer.storage.evaluation_folder import is_evaluation
-from trainer.storage.provenance import read_provenance
 from trainer.storage.run_folder import RECORD
 
 BAND = (
@@ -48,7 +47,7 @@ class Comparison:
         histories = {job: read(job) for job in jobs if _is_run(job) or not is_evaluation(job)}
         evaluations = {job: Evaluation.of(job) for job in jobs if is_evaluation(job)}
         runs = [
-            Subject(folder, history.settings, read_provenance(folder), history.forked_at)
+            Subject.of(folder, history.settings, history.forked_at)
             for folder, history in histories.items()
         ]
         curves = named_curves(runs) if runs else {}

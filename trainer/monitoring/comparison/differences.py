@@ -113,13 +113,13 @@ def _known_to_differ(table: Table) -> list[str]:
 
 
 def _gaps(subjects: dict[str, Subject]) -> Iterator[str]:
+    if unrecorded := [name for name, subject in subjects.items() if not subject.starts]:
+        yield (
+            f"There is no record of the code, data and versions of {_listed(unrecorded)}, as with "
+            "all from earlier releases. So the report cannot tell whether those differ."
+        )
     for name, subject in subjects.items():
-        if not subject.starts:
-            yield (
-                f"{name} has no record of its code, data and versions, which earlier releases did "
-                "not keep. So the report cannot tell whether those differ."
-            )
-        elif subject.starts[0].step > subject.first_step:
+        if subject.starts and subject.starts[0].step > subject.first_step:
             yield f"{name} has no record of its code up to step {subject.starts[0].step:,}."
     commits = [one.latest.commits.get(TANDEM) for one in subjects.values() if one.latest]
     if len(commits) > 1 and any(commit and commit.is_dirty for commit in commits):

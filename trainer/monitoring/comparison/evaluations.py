@@ -10,7 +10,6 @@ from config.secrets import KnownSecrets
 from config.show import stored_settings
 from trainer.monitoring.comparison.subject import Subject, as_text
 from trainer.storage.evaluation_folder import RESULTS, SAMPLES, Sample, sample_groups
-from trainer.storage.provenance import read_provenance
 from trainer.storage.upgrade import read_record
 
 LONGEST_TEXT = 2000
@@ -64,7 +63,7 @@ class Evaluation:
             )
         try:
             record = read_record("evaluation", folder / RESULTS)
-            subject = Subject(folder, stored_settings(record["config"]), read_provenance(folder))
+            subject = Subject.of(folder, stored_settings(record["config"]))
             rows, secrets = defaultdict(list), KnownSecrets()
             for group in sample_groups(folder):
                 source = group[0].get("environment") or group[0]["data_source"]

@@ -1,15 +1,18 @@
 """Name runs by what differs between them, and find those that differ only in their seed."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from config.key_patterns import matches
+from tandem_internal.paths import MODEL_FOLDER
 from trainer.monitoring.comparison.subject import (
     CODE,
     DATA,
+    FORK_KEY,
     RESUMES,
     WEIGHTS,
     Subject,
@@ -26,6 +29,7 @@ from trainer.monitoring.comparison.subject import (
 
 MOST_PARTS, LONGEST_VALUE, LONGEST_NAME = 3, 32, 64
 VAGUE_WORDS = {"path", "name", "enable", "enabled", "type", "mode", "url", "weight", "len"}
+VAGUE_FOLDER = re.compile(r"(global|best)_step_")
 LABELS = ["trainer.{*_dir,*_name,resume_mode}", "global_profiler.save_path"]
 Curves = dict[str, dict[str, Subject]]
 """The name of each curve, with its runs by name."""
@@ -106,7 +110,10 @@ def _names(subjects: list[Subject], traits: list[Traits]) -> list[str]:
     # Without a record of the code, a setting that cannot matter would pass for the cause.
     if not differing(columns) and all(subject.starts for subject in subjects):
         columns = _operational(subjects)
-    labels = _labels(columns, _telling_keys(columns))
+    keys = _telling_keys(columns)
+    labels = _labels(columns, keys)
+    if unnamed := len(differing(columns)) - len(keys):
+        labels = [f"{label} and {unnamed} more" for label in labels]
     if not all(labels) or max(map(len, labels)) > LONGEST_NAME:
         return folders
     counts = Counter(labels)
@@ -121,6 +128,8 @@ def _readable(subjects: list[Subject], traits: list[Traits]) -> list[Traits]:
     if not all(subject.starts for subject in subjects):
         return [{key: own[key] for key in own if "." in key} for own in traits]
     columns = [dict(own) for own in traits]
+    for column in (column for column in columns if RESUMES in column):
+        column[RESUMES] = list(column[RESUMES]) or "never"
     keys = differing([subject.settings for subject in subjects])
     for trait in {CODE, DATA} & set(differing(traits)):
         for key in (key for key in keys if content_behind(key) == trait):
@@ -164,6 +173,8 @@ def _labels(columns: list[Traits], keys: list[str]) -> list[str]:
 
 def _short_key(key: str, keys: list[str]) -> str:
     """Return the shortest end of a key that is no vague word, and that no other key shares."""
+    if key == FORK_KEY:
+        return "fork_of"
     words = key.split(".")
     for length in range(2 if words[-1] in VAGUE_WORDS else 1, len(words)):
         if sum(other.split(".")[-length:] == words[-length:] for other in keys) == 1:
@@ -173,10 +184,10 @@ def _short_key(key: str, keys: list[str]) -> str:
 
 def _short_values(key: str, columns: list[Traits]) -> list[str]:
     """Return a key's values as text, each path cut to the end that tells it from the others."""
-    texts = [_plain(column.get(key)) for column in columns]
+    texts = [_plain(column.get(key)).removesuffix(f"/{MODEL_FOLDER}") for column in columns]
     for length in range(1, 1 + max(text.count("/") for text in texts)):
         ends = ["/".join(text.rstrip("/").split("/")[-length:]) for text in texts]
-        if len(set(ends)) == len(set(texts)) and "huggingface" not in ends:
+        if len(set(ends)) == len(set(texts)) and not any(map(VAGUE_FOLDER.match, ends)):
             texts = ends
             break
     return [text if len(text) <= LONGEST_VALUE else f"{text[:LONGEST_VALUE]}..." for text in texts]

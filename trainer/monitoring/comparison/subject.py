@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,16 @@ from config.key_patterns import matches
 from config.schema import SETTINGS
 from config.schema.environments import split_key
 from config.show import stored_settings
-from trainer.storage.provenance import TANDEM, Provenance
+from trainer.storage.provenance import TANDEM, Provenance, read_provenance
 
 FOLDER_KEY = "trainer.default_local_dir"
+FORK_KEY = "trainer.resume_from_path"
 SEED_KEYS = ("trainer.seed", "data.seed")
 DATA_KEYS = {"data.train_files": "training", "data.val_files": "validation"}
 # A finished run lets these change, but they may lead to other weights or to another scorer.
-POINTERS = ["trainer.resume_from_path", "*model.path", "*.url", "*.workspace.mounts", "*.timeout_s"]
+POINTERS = [FORK_KEY, "*model.path", "*.url", "*.workspace.mounts", "*.timeout_s"]
 BOOKKEEPING = ["trainer.{test_freq,val_before_train,best_metric*}"]
-CODE, DATA, WEIGHTS, COMMIT, RESUMES = "code", "data", "weights", "Tandem", "resumes"
+CODE, DATA, WEIGHTS, COMMIT, RESUMES = "code", "data", "weights", "Tandem", "changed_at"
 Traits = dict[str, Any]
 
 
@@ -36,6 +38,15 @@ class Subject:
     first_step: int = 0
     """The step at which it has left another run."""
 
+    @staticmethod
+    def of(folder: Path, settings: dict[str, Any], first_step: int = 0) -> "Subject":
+        """Read a folder's record of its starts."""
+        starts = read_provenance(folder)
+        # Only a fork's first checkpoint is another run's. Any later one is its own.
+        first = stored_settings(starts[0].config) if starts and first_step else settings
+        origin = first.get(FORK_KEY) if first_step else None
+        return Subject(folder, settings | {FORK_KEY: origin}, starts, first_step)
+
     @property
     def latest(self) -> Provenance | None:
         return self.starts[-1] if self.starts else None
@@ -43,7 +54,8 @@ class Subject:
     def at_start(self, number: int) -> "Subject":
         """Return it as it was at one of its starts."""
         start = self.starts[number]
-        return replace(self, settings=stored_settings(start.config), starts=[start])
+        settings = stored_settings(start.config) | {FORK_KEY: self.settings[FORK_KEY]}
+        return replace(self, settings=settings, starts=[start])
 
     def digests_behind(self, key: str) -> list[str]:
         """Return the digests of the recorded code or data that a setting names."""
@@ -67,18 +79,17 @@ class Subject:
         }
 
     @cached_property
-    def resumes(self) -> str | None:
-        """A digest of what it has changed at which step, or None if it has changed nothing."""
+    def resumes(self) -> dict[int, str]:
+        """A digest of what it has left behind at each step at which it has changed."""
         if len(self.starts) < 2:
-            return None
+            return {}
         stages = [self.at_start(number) for number in range(len(self.starts))]
         traits = [without_seeds(own) for own in traits_of(stages)]
-        changes = [
-            (start.step, {key: before.get(key) for key in differing([before, after])})
-            for start, before, after in zip(self.starts[1:], traits, traits[1:], strict=False)
+        return {
+            start.step: digest_of({key: before[key] for key in differing([before, after])})
+            for start, (before, after) in zip(self.starts[1:], pairwise(traits), strict=True)
             if before != after
-        ]
-        return digest_of(changes) if changes else None
+        }
 
 
 def is_operational(key: str) -> bool:

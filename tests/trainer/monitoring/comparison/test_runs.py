@@ -51,7 +51,8 @@ def test_seeds_become_one_curve_unless_more_differs(tmp_path):
         "lr=0.3": ["lr=0.3"],
     }
     assert [run.folder for run in comparison.runs.values()] == runs and "lowest" in comparison.band
-    assert Comparison.of(runs[:2]).curves == {"2 seeds": ["seed=1", "seed=2"]}
+    rewound = recorded_run(tmp_path / "rewound", f"{LR}=0.1", "trainer.seed=5", "trainer.resume_from_path=rewound/global_step_3")
+    assert Comparison.of([runs[0], rewound]).curves == {"2 seeds": ["seed=1", "seed=5"]}
     edited = recorded_run(tmp_path / "edited", f"{LR}=0.1", "trainer.seed=3", code="score = 2")
     repeated = recorded_run(tmp_path / "repeated", f"{LR}=0.1", "trainer.seed=1")
     resumed = recorded_run(tmp_path / "resumed", f"{LR}=0.1", "trainer.seed=4", code="score = 0")
@@ -59,7 +60,7 @@ def test_seeds_become_one_curve_unless_more_differs(tmp_path):
     for other in (edited, repeated, resumed):
         comparison = Comparison.of([runs[0], other])
         assert len(comparison.curves) == 2 and not comparison.band
-    assert comparison.headlines()[-1].endswith("has changed: code (score.py).")
+    assert comparison.headlines()[-1] == "After step 7, seed=4 changed_at=7 has changed: code (score.py)."
     assert "After step 7" in comparison.section() and "-score = 0" in comparison.section()
 
 
@@ -71,7 +72,9 @@ def test_names_stay_short_and_unique(tmp_path):
         "c": [f"{MODEL}.path=/models/large/final", *many],
     }
     runs = [recorded_run(tmp_path / name, *own) for name, own in overrides.items()]
-    assert [*Comparison.of(runs).runs] == ["shuffle=true", "shuffle=false [b]", "shuffle=false [c]"]
+    first, *others = Comparison.of(runs).runs
+    assert first == "shuffle=true and 4 more"
+    assert others == [f"shuffle=false and 4 more [{folder}]" for folder in "bc"]
     assert [*Comparison.of(runs[1:]).runs] == ["b", "c"]
     large = recorded_run(tmp_path / "d", overrides["b"][0])
     names = [*Comparison.of([runs[0], large]).runs]
@@ -84,5 +87,5 @@ def test_of_runs_without_a_record_the_report_says_that_it_cannot_tell(tmp_path):
     (tmp_path / "b/provenance.json").write_text('{"format": 1, "starts": [{')
     comparison = Comparison.of([tmp_path])
     assert [*comparison.runs] == ["a", "b"]
-    assert sum("cannot tell" in line for line in comparison.headlines()) == 2
+    assert sum("cannot tell" in line for line in comparison.headlines()) == 1
     assert "cannot tell" in comparison.section() and "is the same" not in comparison.section()
