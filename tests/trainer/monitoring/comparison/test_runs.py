@@ -51,7 +51,12 @@ def test_seeds_become_one_curve_unless_more_differs(tmp_path):
         "lr=0.3": ["lr=0.3"],
     }
     assert [run.folder for run in comparison.runs.values()] == runs and "lowest" in comparison.band
-    rewound = recorded_run(tmp_path / "rewound", f"{LR}=0.1", "trainer.seed=5", "trainer.resume_from_path=rewound/global_step_3")
+    rewound = recorded_run(
+        tmp_path / "rewound",
+        f"{LR}=0.1",
+        "trainer.seed=5",
+        "trainer.resume_from_path=rewound/global_step_3",
+    )
     assert Comparison.of([runs[0], rewound]).curves == {"2 seeds": ["seed=1", "seed=5"]}
     edited = recorded_run(tmp_path / "edited", f"{LR}=0.1", "trainer.seed=3", code="score = 2")
     repeated = recorded_run(tmp_path / "repeated", f"{LR}=0.1", "trainer.seed=1")
@@ -60,7 +65,10 @@ def test_seeds_become_one_curve_unless_more_differs(tmp_path):
     for other in (edited, repeated, resumed):
         comparison = Comparison.of([runs[0], other])
         assert len(comparison.curves) == 2 and not comparison.band
-    assert comparison.headlines()[-1] == "After step 7, seed=4 changed_at=7 has changed: code (score.py)."
+    assert (
+        comparison.headlines()[-1]
+        == "After step 7, seed=4 changed_at=7 has changed: code (score.py)."
+    )
     assert "After step 7" in comparison.section() and "-score = 0" in comparison.section()
 
 
