@@ -113,7 +113,7 @@ def _names(subjects: list[Subject], traits: list[Traits]) -> list[str]:
     keys = _telling_keys(columns)
     labels = _labels(columns, keys)
     if unnamed := len(differing(columns)) - len(keys):
-        labels = [f"{label} and {unnamed} more" for label in labels]
+        labels = [f"{label} (+{unnamed} more)" for label in labels]
     if not all(labels) or max(map(len, labels)) > LONGEST_NAME:
         return folders
     counts = Counter(labels)

@@ -81,8 +81,8 @@ def test_names_stay_short_and_unique(tmp_path):
     }
     runs = [recorded_run(tmp_path / name, *own) for name, own in overrides.items()]
     first, *others = Comparison.of(runs).runs
-    assert first == "shuffle=true and 4 more"
-    assert others == [f"shuffle=false and 4 more [{folder}]" for folder in "bc"]
+    assert first == "shuffle=true (+4 more)"
+    assert others == [f"shuffle=false (+4 more) [{folder}]" for folder in "bc"]
     assert [*Comparison.of(runs[1:]).runs] == ["b", "c"]
     large = recorded_run(tmp_path / "d", overrides["b"][0])
     names = [*Comparison.of([runs[0], large]).runs]
