@@ -7,6 +7,7 @@ from typing import Any
 
 from config.errors import UserError
 from config.schema import Config
+from rollout.engines.vllm.lora_support import obstacle_to_head_adapters
 from tandem_internal.session_values import MAIN, Adam, NewAdapter, Output, Row
 from trainer.cluster.adapters import Adapters
 from trainer.cluster.models import Models
@@ -24,11 +25,13 @@ NEEDS_LORA = "This session trains the whole model, so it has {}. Set model.lora_
 class Learners:
     """The whole model under the name `MAIN`, or any number of adapters."""
 
-    def __init__(self, config: Config, models: Models, vocab_size: int) -> None:
+    def __init__(self, config: Config, models: Models, vocab_size: int, engine: str) -> None:
         self._config = config
         self._vocab_size = vocab_size
         self._adapters = Adapters(models) if config.model.uses_lora else None
         self._policies: dict[str, Policy] = {} if self._adapters else {MAIN: FullPolicy(models)}
+        architecture = models.actor.role.architecture()
+        self._obstacle_to_heads = engine == "vllm" and obstacle_to_head_adapters(architecture)
         self._spoiled: dict[str, str] = {}
         """For each policy whose gradient lacks a pass, why that pass has failed."""
 
@@ -44,7 +47,7 @@ class Learners:
 
     def create(self, name: str, adapter: NewAdapter) -> None:
         adapters = self.adapters()
-        self._require_rank(adapter.rank)
+        self._require_shape(adapter.rank, adapter.head)
         self._policies[name] = adapters.create(name, adapter)
 
     def remove(self, name: str) -> None:
@@ -121,14 +124,17 @@ class Learners:
         """Raise unless this is the base model, or an adapter of it that the engines can run."""
         adapters = self.adapters("no frozen copies")
         if folder:
-            self._require_rank(adapters.frozen(folder).rank)
+            saved = adapters.frozen(folder)
+            self._require_shape(saved.rank, saved.has_head)
 
     def _scorer(self, weights: Weights) -> Scorer:
         if isinstance(weights, str):
             return self.policy(weights)
         return self.adapters("no frozen copies").frozen(weights)
 
-    def _require_rank(self, rank: int) -> None:
+    def _require_shape(self, rank: int, has_head: bool) -> None:
+        if has_head and self._obstacle_to_heads:
+            raise UserError(self._obstacle_to_heads)
         most = self._config.session.max_rank or 0
         if not (isinstance(rank, int) and 0 < rank <= most):
             raise UserError(

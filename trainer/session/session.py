@@ -42,7 +42,8 @@ class Session:
         self._generator = workers.generator
         self._actor = workers.models.actor
         self._prompts = prompts
-        self._learners = Learners(self.config, workers.models, self.vocab_size)
+        engine = workers.generator.settings.name
+        self._learners = Learners(self.config, workers.models, self.vocab_size, engine)
         self._calls = CallQueues()
         self._groups = RunningGroups(workers.generator)
         self._snapshots = Snapshots(snapshots)
