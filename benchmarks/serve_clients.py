@@ -21,6 +21,7 @@ from typing import Any
 import tinker
 from tinker import types
 
+from benchmarks.machine_limit import DEVICE
 from benchmarks.workloads import MODEL
 
 CLIENTS, REQUESTS, GROUP, TOKENS, ROUNDS = 4, 2, 2, 64, 3
@@ -35,6 +36,7 @@ def server(overrides: list[str]) -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         settings = [f"model.path={MODEL}", "serve.port=0", f"trainer.default_local_dir={folder}"]
+        settings.append(f"trainer.device={DEVICE}")
         with log.open("w") as output:
             line = [sys.executable, "-m", "trainer.serve", *settings, *overrides]
             process = subprocess.Popen(line, stdout=output, stderr=subprocess.STDOUT)

@@ -19,10 +19,15 @@ class ServeConfig:
     """Maximum open `ServiceClient` sessions."""
     max_adapters: int = setting(32, at_least=1)
     """Maximum adapters in training, over all clients."""
+    max_client_adapters: int = setting(16, at_least=1)
+    """Maximum adapters in training of one client."""
     max_request_mb: float = setting(32.0, above=0)
     """Largest body of a request, in MB."""
     max_samples: int = setting(256, at_least=1)
     """Maximum `num_samples` of one request."""
+    max_running_samples: int = setting(1024, at_least=1)
+    """Samples of one client that the engines have at a time. Its others wait, so that no client
+    has to wait for all of them."""
     max_top_k: int = setting(128, at_least=1)
     """Maximum targets or top log-probs at one position."""
     max_queued: int = setting(8192, at_least=1)

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 import numpy as np
 import pytest
@@ -50,6 +51,7 @@ def test_saved_state_outlives_a_kill_and_the_old_client_is_told(tmp_path, tiny_m
         with pytest.raises(tinker.TinkerError, match="has restarted"):
             lost.result(90)
         assert len(second.server.saved_folders()) == 1
+        assert len(list(second.folder.glob("snapshots-*"))) == 1
         service = second.server.service()
         resumed = service.create_training_client_from_state_with_optimizer(path).result()
         assert after_a_step(resumed) == expected
@@ -68,6 +70,27 @@ def test_saved_state_outlives_a_kill_and_the_old_client_is_told(tmp_path, tiny_m
     assert second.server.key not in log and "Traceback" not in log
 
 
+ASK_HEALTH = """import sys, urllib.request as web
+asked = web.Request(sys.argv[1] + "/api/v1/healthz", headers={"X-API-Key": sys.argv[2]})
+print(web.build_opener(web.ProxyHandler({})).open(asked, timeout=20).read())
+"""
+
+
+def test_another_machine_connects_only_if_allowed_and_with_the_key(tmp_path, tiny_model):
+    with two_hosts(tmp_path) as (host, other):
+
+        def answer(key):
+            line = sys.executable, "-c", ASK_HEALTH, f"http://{host.address}:8000", key
+            return other.run(*line, check=False).stdout
+
+        line = tmp_path / "server", tiny_model(), *QUICK, BUILT_IN, "serve.port=8000"
+        with Command(*line, host=host) as command:
+            assert "Connection refused" in answer(command.server.key)
+        with Command(*line, "serve.host=0.0.0.0", host=host) as command:
+            assert '"ok"' in answer(command.server.key) and "401" in answer("tml-wrong")
+            assert "does not encrypt" in command.log.read_text()
+
+
 class Cookbook:
     """It runs the cookbook beside a server, on a host that has no route out."""
 
@@ -82,7 +105,10 @@ class Cookbook:
             "HF_HOME": str(self.folder / "cache"),
             "HF_HUB_CACHE": HF_HUB_CACHE,
         }
-        return self.host.run(sys.executable, *arguments, cwd=self.folder, env=variables)
+        options = {"cwd": self.folder, "env": variables, "stdout": PIPE, "stderr": STDOUT}
+        process = self.host.start(sys.executable, *arguments, **options)
+        output = process.communicate(timeout=1200)[0]
+        assert not process.returncode, output
 
     def run(self, recipe, **options):
         """Return a recipe's metrics by step, and its last checkpoint."""
@@ -204,8 +230,8 @@ def test_math_rl_learns_arithmetic_with_default_settings(tmp_path):
         snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     except OSError:
         pytest.skip(f"{SMOLLM2} is neither cached nor within reach")
-    with cookbook_on(tmp_path, SMOLLM2) as cookbook:
-        options = {"groups_per_batch": 16, "learning_rate": 3e-4, "max_steps": 12}
+    with cookbook_on(tmp_path, SMOLLM2, "trainer.device=cpu") as cookbook:
+        options = {"groups_per_batch": 16, "learning_rate": 3e-4, "max_steps": 20}
         metrics, _ = cookbook.run("math_rl.train", **options)
     print(right := values(metrics, "env/all/correct"))
     assert np.mean(right[-3:]) > np.mean(right[:2]) + 0.2

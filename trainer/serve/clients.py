@@ -16,6 +16,7 @@ from trainer.serve.order import NumberedJobs
 from trainer.serve.results import Results
 from trainer.serve.stability import Kept, KeptSamples
 from trainer.serve.store import TRAINING, NotFoundError, Run, Saved, Store
+from trainer.serve.window import Window
 
 MOST_SAMPLERS = 100_000
 REMEMBERED_ENDINGS = 10_000
@@ -50,6 +51,9 @@ class Client:
         self.last_seen = time.monotonic()
         self.is_closed = False
         self.results = Results(config)
+        self.window = Window(config.max_running_samples)
+        self.has_reshaped_samples = False
+        """Whether it has sampled with a temperature, top-p or top-k."""
         self.kept_samples = KeptSamples(config.max_client_mb)
         self.trainees: dict[str, Trainee] = {}
         self.samplers: dict[str, Sampler] = {}

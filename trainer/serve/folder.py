@@ -4,7 +4,7 @@ import fcntl
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from config.errors import UserError
@@ -36,4 +36,8 @@ def locked(folder: Path) -> Iterator[None]:
             ) from None
         lock.truncate(0)
         print(f"process {os.getpid()} on {socket.gethostname()}", end="", file=lock, flush=True)
+        # A server that was killed leaves its session's folder for snapshots, which is empty.
+        for leftover in folder.glob("snapshots-*"):
+            with suppress(OSError):
+                leftover.rmdir()
         yield

@@ -95,6 +95,10 @@ class Results:
                 f"This client has the {config.max_queued:,} unfinished requests of "
                 "serve.max_queued. Wait for some results, or raise it."
             )
+        self.require_memory(size)
+
+    def require_memory(self, size: int) -> None:
+        config = self._config
         most = config.max_client_mb * 1e6 - size - BYTES_PER_REQUEST
         while self._size > most >= 0 and self._collected:
             self._forget(next(iter(self._collected)))

@@ -10,6 +10,7 @@ from tinker import types
 from tinker.proto import tinker_public_pb2 as pb
 
 from config.errors import UserError
+from rollout.engines.base import MAX_TOP_LOG_PROBS
 from tandem_internal.session_values import Array, Output, Row, Sample, SampleSettings
 from trainer.serve.datums import BYTES_PER_CELL
 from trainer.serve.offer import Offer
@@ -40,6 +41,8 @@ class Question:
         self._wants_prompt_log_probs = bool(request.prompt_logprobs)
         self._first_scored = self._first_scored_of(request)
         self._targets = self._targets_of(request, offer)
+        if not 0 <= self._sample_top_k <= MAX_TOP_LOG_PROBS:
+            raise UserError(f"topk_sample_logprobs must be from 0 to {MAX_TOP_LOG_PROBS}.")
         offer.require_width("topk_sample_logprobs", self._sample_top_k)
         offer.require_width("topk_prompt_logprobs", self._prompt_top_k)
         if request.prompt_alt_tokens_k:
@@ -47,6 +50,12 @@ class Question:
                 "This server does not have prompt_alt_tokens_k. Use topk_prompt_logprobs."
             )
         self._require_answer_fits(offer)
+
+    @property
+    def is_reshaped(self) -> bool:
+        """Whether its samples have other log-probs than a pass would give them."""
+        settings = self.settings
+        return settings.temperature not in (0, 1) or settings.top_p < 1 or settings.top_k > 0
 
     @property
     def size(self) -> int:

@@ -1,17 +1,20 @@
 """The requests of a sampling client."""
 
 import asyncio
+from collections.abc import Callable
 from pathlib import Path
 
 from tinker import types
 
 from config.errors import UserError
+from tandem_internal.session_values import SampleSettings
 from trainer.serve.clients import Client, Clients, Sampler
 from trainer.serve.offer import Offer
-from trainer.serve.results import Answer
+from trainer.serve.results import Answer, awaited
 from trainer.serve.samples import Question
 from trainer.serve.scoring import Scoring
 from trainer.serve.store import Store
+from trainer.session.prompts import Prompts
 from trainer.session.session import Session
 
 
@@ -21,6 +24,7 @@ class Sampling:
     def __init__(self, session: Session, offer: Offer, store: Store, clients: Clients) -> None:
         self._session = session
         self._scoring = Scoring(session)
+        self._prompts = Prompts(session.tokenizer, session.vocab_size, session.context_length)
         self._offer = offer
         self._store = store
         self._clients = clients
@@ -52,7 +56,9 @@ class Sampling:
         if not client.results.is_repeat(request_id, digest):
             sampler = client.sampler(request.sampling_session_id)
             question = Question(request, self._offer, self._session.tokenizer.stop_ids)
+            self._prompts.sampling(question.settings)  # This raises for a bad setting.
             client.results.require_room(question.size)
+            client.has_reshaped_samples |= question.is_reshaped
             work = self._start(client, sampler, question, request_id)
             client.results.add(request_id, work, question.size, digest)
         ids = [_sequence_id(request_id, index) for index in range(request.num_samples)]
@@ -73,13 +79,27 @@ class Sampling:
             )
         release = self._store.hold(saved)
         task = asyncio.create_task(self._answer(client, saved.adapter, question, request_id))
-        task.add_done_callback(lambda _: release())
+        task.add_done_callback(lambda _: self._after_reading(task, saved.adapter, release))
         return task
+
+    def _after_reading(
+        self, task: asyncio.Task[Answer], weights: Path, then: Callable[[], None]
+    ) -> None:
+        """Call `then` once the session no longer reads these weights for a task that has ended."""
+        if not (task.cancelled() or task.exception()):
+            then()
+            return
+        # One of its calls may still run. An empty sample fails only after all earlier calls.
+        last = awaited(self._session.sample(weights, [], SampleSettings()))
+        asyncio.gather(last, return_exceptions=True).add_done_callback(lambda _: then())
 
     async def _answer(
         self, client: Client, weights: Path | None, question: Question, request_id: str
     ) -> Answer:
-        samples, answer = await question.ask(self._session, self._scoring, weights)
+        async with client.window.taking(question.settings.n):
+            # Results may have piled up since the request was accepted.
+            client.results.require_memory(0)
+            samples, answer = await question.ask(self._session, self._scoring, weights)
         if question.is_recorded:
             for index, sample in enumerate(samples):
                 client.kept_samples.add(_sequence_id(request_id, index), sample)

@@ -30,8 +30,14 @@ ALPHA = 32
 """The SDK sends no alpha. This is the one in the vendor's exports."""
 MOST_SKIPPED = 1024
 ONLY_ADAM = "This server has only AdamW, not {!r:.40}. Leave out `optimizer`, and use AdamParams."
+OFF_POLICY = (
+    "warning: Client %s has sampled with a temperature, top_p or top_k. A pass uses none of them, "
+    "so such samples are off-policy, and a loss may clip or mask many of their tokens."
+)
 Prepare = Callable[[Client, Trainee], tuple[Job, int]]
 """It checks a request, and returns its job with the bytes that the job holds."""
+Amends = Callable[[str, str], None]
+"""It keeps an adapter's gradient sound after a refusal, and takes the adapter and the cause."""
 
 
 class Training:
@@ -101,6 +107,8 @@ class Training:
             given = read_pass(request, self._offer, self._clients.kept_sample, room)
             if request.loss_fn == STABLE_REINFORCE:
                 warn_once(client.id, "note: %s", stability.NOTE)
+            if client.has_reshaped_samples and request.loss_fn != "cross_entropy":
+                warn_once(client.id, OFF_POLICY, client.id)
 
             async def compute() -> Answer:
                 layout = Layout(given.datums)
@@ -109,14 +117,17 @@ class Training:
 
             return compute, given.size
 
-        return self._queue(request, prepare, adds_gradient=not request.forward_only)
+        return self._queue(request, prepare, None if request.forward_only else self._spoil)
 
     def optim_step(self, request: types.OptimStepRequest) -> Answer:
         async def step(adam: Adam) -> Answer:
             metrics = await awaited(self._session.optim_step(request.model_id, adam))
             return types.OptimStepResponse(metrics=metrics)
 
-        return self._queue(request, lambda *_: (partial(step, _adam_of(request.optim_params)), 0))
+        def prepare(*_: object) -> tuple[Job, int]:
+            return partial(step, _adam_of(request.optim_params)), 0
+
+        return self._queue(request, prepare, self._drop_gradient)
 
     def save(self, how: Callable[[Saving, Any], Awaitable[Answer]], request: Any) -> Answer:
         """Queue a request for one of the methods of `Saving`."""
@@ -132,11 +143,7 @@ class Training:
         client, request_id = self._clients.owner_of(run.id), f"{run.id}:0"
         if run.id not in client.trainees and not client.results.is_repeat(request_id):
             client.results.require_room(0)
-            if len(self._lives) >= (most := self._offer.config.max_adapters):
-                raise UserError(
-                    f"The server is training the {most} adapters of serve.max_adapters. Close a "
-                    "ServiceClient to free its own, or raise it."
-                )
+            self._require_place(client)
             jobs = NumberedJobs(on_gap=partial(self._note_gap, run.id))
             trainee = client.trainees[run.id] = Trainee(run, jobs)
             creation = jobs.add(0, first_job)
@@ -145,6 +152,19 @@ class Training:
             self._lives.add(life := asyncio.create_task(self._live(client, trainee)))
             life.add_done_callback(self._lives.discard)
         return types.UntypedAPIFuture(request_id=request_id, model_id=run.id)
+
+    def _require_place(self, client: Client) -> None:
+        config = self._offer.config
+        if len(client.trainees) >= config.max_client_adapters:
+            raise UserError(
+                f"This client is training the {config.max_client_adapters} adapters of "
+                "serve.max_client_adapters. Close it and open a new ServiceClient, or raise that."
+            )
+        if len(self._lives) >= config.max_adapters:
+            raise UserError(
+                f"The server is training the {config.max_adapters} adapters of "
+                "serve.max_adapters. Close a ServiceClient to free its own, or raise it."
+            )
 
     async def _live(self, client: Client, trainee: Trainee) -> None:
         log.info("Adapter %s begins, with rank %d.", trainee.run.id, trainee.run.rank)
@@ -155,7 +175,7 @@ class Training:
             self._store.discard(trainee.in_flight.saved)
         log.info("Adapter %s has ended.", trainee.run.id)
 
-    def _queue(self, request: Any, prepare: Prepare, adds_gradient: bool = False) -> Answer:
+    def _queue(self, request: Any, prepare: Prepare, if_refused: Amends | None = None) -> Answer:
         client = self._clients.owner_of(request.model_id)
         trainee, number = client.trainee(request.model_id), request.seq_id or 0
         if number < 1:
@@ -168,26 +188,34 @@ class Training:
                 job, size = prepare(client, trainee)
                 client.results.require_room(size)
             except UserError as error:
-                self._skip(trainee, number, str(error) if adds_gradient else None)
+                self._skip(trainee, number, if_refused, str(error))
                 raise
             client.results.add(request_id, trainee.jobs.add(number, job), size)
         return types.UntypedAPIFuture(request_id=request_id, model_id=request.model_id)
 
-    def _skip(self, trainee: Trainee, number: int, spoils_by: str | None) -> None:
+    def _skip(self, trainee: Trainee, number: int, amends: Amends | None, why: str) -> None:
         """Use up the number of a refused request, as its client has."""
 
         async def skip() -> None:
-            if spoils_by:
-                self._session.spoil_gradient(trainee.run.id, spoils_by)
+            if amends:
+                amends(trainee.run.id, why)
 
         # Past this, the number is left as a gap, which takes no memory.
         if len(trainee.jobs) < self._offer.config.max_queued + MOST_SKIPPED:
             trainee.jobs.add(number, skip)
 
+    def _spoil(self, model_id: str, why: str) -> None:
+        self._session.spoil_gradient(model_id, why)
+
+    def _drop_gradient(self, model_id: str, why: str) -> None:
+        """Take a step that fails. The passes after a refused step belong to the next one."""
+        self._spoil(model_id, why)
+        self._session.optim_step(model_id, Adam(lr=0))
+
     def _note_gap(self, model_id: str, number: int) -> None:
         log.warning("warning: Request %d of adapter %s has not arrived.", number, model_id)
         why = f"The request with seq_id {number} has never arrived, and may have been a pass."
-        self._session.spoil_gradient(model_id, why)
+        self._spoil(model_id, why)
 
 
 def _model_id(request: types.CreateModelRequest | types.LoadWeightsRequest) -> str:

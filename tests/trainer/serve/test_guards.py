@@ -168,6 +168,42 @@ def test_a_poll_is_held_and_a_gap_costs_only_its_own_step(server, alone, monkeyp
     assert loss_after(server, model, 6) == alone
 
 
+@slow
+def test_a_refused_step_takes_its_gradient_with_it(server, alone):
+    model = server.adapter()
+    server.passing(model, 1, [lesson(9.0)]), server.passing(model, 2, [lesson(np.nan)])
+    other = {"model_id": model, "seq_id": 3, "optimizer_params": {"type": "other"}}
+    assert_refused(server.send("optim_step", other), "only AdamW")
+    server.passing(model, 4), server.step(model, 5)
+    assert loss_after(server, model, 6) == alone
+
+
+@slow
+def test_a_client_with_many_samples_lets_another_go_first(session, tmp_path):
+    limits = {"max_running_samples": 2, "max_client_adapters": 1}
+    with server_on(session, tmp_path, **limits) as server:
+        busy, long = server.sampler(client := server.open()), {"max_tokens": 300, "stop": []}
+        replies = [server.sampling(busy, n, params=long, num_samples=2) for n in range(200)]
+        with mock.patch.object(routes, "HELD_POLL_S", 0.01):
+            assert isinstance(server.result(server.sampling(server.sampler(server.open()))), bytes)
+            assert (
+                server.send("retrieve_future", {"request_id": replies[50][1]["request_id"]})[0]
+                == 408
+            )
+        server.adapter(client)
+        assert_refused(server.creation(client, 1), "serve.max_client_adapters")
+        assert server.creation(server.open())[0] == 200
+
+
+@slow
+def test_training_on_samples_with_a_temperature_is_warned_of(server, messages):
+    client = server.open()
+    server.sampling(server.sampler(client), params={"max_tokens": 1, "temperature": 0.5})
+    sampled = datum([5, 6], logprobs=[-1.0], advantages=[1.0])
+    server.passing(server.adapter(client), 1, [sampled], "ppo")
+    assert "off-policy" in messages.text
+
+
 def sparse(width, column=0):
     fields = {"shape": [1, width], "sparse_crow_indices": [0, 1], "sparse_col_indices": [column]}
     targets = types.TensorData(data=[5], dtype="int64", **fields)
@@ -208,7 +244,7 @@ def test_a_diverged_adapter_fails_only_its_own_requests(server):
         server.result(server.sampling(healthy, 0, params=params))
     )
     beside = server.sampling(healthy, 1, params=params)
-    server.passing(model, 1), server.step(model, 2, learning_rate=1e37)
+    server.passing(model, 1), server.step(model, 2, learning_rate=1e30, weight_decay=1e30)
     saved = server.save(model, 3, "save_weights_for_sampler", sampling_session_seq_id=0)
     assert "NaN" in saved["error"]
     answer = pb.SampleResponse.FromString(server.result(beside))
@@ -229,6 +265,8 @@ def test_a_request_past_a_limit_fails_at_once(session, tmp_path):
         assert_refused(server.sampling(sampler, num_samples=201), "serve.max_samples")
         assert_refused(server.sampling(sampler, prompt=[5] * 512), "rollout.max_model_len")
         assert_refused(server.sampling(sampler, topk_prompt_logprobs=129), "serve.max_top_k")
+        assert_refused(server.sampling(sampler, topk_sample_logprobs=21), "from 0 to 20")
+        assert_refused(server.sampling(sampler, params={"temperature": -1}), "temperature")
         endless = server.sampling(sampler, num_samples=200, params={"stop": []})
         assert_refused(endless, "serve.max_client_mb")
         assert_refused(server.passing(model, 1, [sparse(128)] * 100), "serve.max_client_mb")
@@ -275,9 +313,13 @@ def test_snapshots_and_expired_checkpoints_leave_the_disk(session, tmp_path):
 @slow
 def test_a_client_that_vanishes_is_cleaned_up_and_told(session, tmp_path, monkeypatch):
     monkeypatch.setattr(server_module, "TIDY_EVERY_S", 0.05)
-    endless = Future()
+    endless, real = Future(), session.sample
+
+    def sample(weights, prompt, settings):
+        return endless if len(prompt) else real(weights, prompt, settings)
+
     with (
-        mock.patch.object(session, "sample", return_value=endless),
+        mock.patch.object(session, "sample", sample),
         server_on(session, tmp_path, client_timeout_s=2, max_adapters=1) as server,
     ):
         client, other = server.open(), server.open()
@@ -287,11 +329,11 @@ def test_a_client_that_vanishes_is_cleaned_up_and_told(session, tmp_path, monkey
             model, 2, "save_weights_for_sampler", sampling_session_seq_id=1, kind="inflight"
         )
         saved = server.save(model, 3, "save_weights_for_sampler", sampling_session_seq_id=0)
-        sample = server.sampling(saved["sampling_session_id"])
+        asked = server.sampling(saved["sampling_session_id"])
         wait_until(lambda: server.creation(other)[0] == 200, timeout_s=20)
-        assert endless.cancelled() and len(server.saved_folders()) == 1
+        wait_until(lambda: endless.cancelled() and len(server.saved_folders()) == 1, timeout_s=5)
         assert_refused(server.step(model, 4), f"latest checkpoint, {path}", 404)
-        assert "serve.client_timeout_s" in server.result(sample)["error"]
+        assert "serve.client_timeout_s" in server.result(asked)["error"]
         assert server.send("session_heartbeat", {"session_id": client})[0] == 410
 
 
@@ -325,6 +367,19 @@ def test_a_new_server_reads_what_was_saved_and_clears_the_rest(session, tmp_path
         body = {"session_id": server.open(), "model_seq_id": 0, "path": path, "optimizer": True}
         loaded = server.result(server.send("load_weights", body))["model_id"]
         assert loss_after(server, loaded, 1) == alone
+
+
+# What the first release has written. Never change it: users' checkpoints have this form.
+FORMAT_1 = """{"format": 1, "kind": "weights", "name": "a", "user_metadata": null,
+"run": {"id": "c:train:0", "base_model": "m", "rank": 2, "attention": true, "mlp": true,
+"head": false, "user_metadata": {"x": "y"}}, "created": 1798730000.5, "expires": null}"""
+
+
+def test_a_record_of_format_1_opens(tmp_path):
+    (tmp_path / ("a" * 32)).mkdir()
+    (tmp_path / ("a" * 32) / "checkpoint.json").write_text(FORMAT_1)
+    record, saved = Store(tmp_path, 1).find("tinker://c:train:0/weights/a")
+    assert record.run.rank == 2 and saved.adapter == tmp_path / ("a" * 32) / "adapter"
 
 
 def test_a_folder_of_two_levels_is_named_so_that_the_sdk_keeps_it_whole():
