@@ -1,6 +1,7 @@
 """`tandem serve` as a process: crashes, signals, and the recipes of Tinker's cookbook."""
 
 import json
+import re
 import signal
 import sys
 import tempfile
@@ -20,7 +21,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.workloads import MODEL as SMOLLM2
 from tests.support.hosts import two_hosts
-from tests.support.launches import read_lines
+from tests.support.launches import ROOT, read_lines
 from tests.support.models import stock_adapted, stock_model, write_chat_model
 from tests.support.servers import free_port
 from tests.support.tinker_servers import BUILT_IN, QUICK, Command, lesson
@@ -109,6 +110,7 @@ class Cookbook:
         process = self.host.start(sys.executable, *arguments, **options)
         output = process.communicate(timeout=1200)[0]
         assert not process.returncode, output
+        return output
 
     def run(self, recipe, **options):
         """Return a recipe's metrics by step, and its last checkpoint."""
@@ -225,12 +227,15 @@ def test_asynchronous_rl_runs_on_in_flight_samplers(cookbook):
 
 
 @pytest.mark.timeout(1500)
-def test_math_rl_learns_arithmetic_with_default_settings(tmp_path):
+def test_the_manuals_example_and_math_rl_learn_with_default_settings(tmp_path):
     try:
         snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     except OSError:
         pytest.skip(f"{SMOLLM2} is neither cached nor within reach")
     with cookbook_on(tmp_path, SMOLLM2, "trainer.device=cpu") as cookbook:
+        page = (ROOT / "docs" / "serve.md").read_text()
+        example = re.findall(r"(?s)```python\n(.*?)```", page)[0]
+        assert "swordfish" in cookbook.python("-c", example)
         options = {"groups_per_batch": 16, "learning_rate": 3e-4, "max_steps": 20}
         metrics, _ = cookbook.run("math_rl.train", **options)
     print(right := values(metrics, "env/all/correct"))
