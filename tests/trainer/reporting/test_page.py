@@ -17,6 +17,7 @@ from trainer import report
 from trainer.monitoring.metrics_file import append_line
 from trainer.monitoring.warning_log import WarningLog
 from trainer.storage.group_log import GroupLog, LoggedGroup
+from trainer.storage.sample_files import sample_files
 
 MARKUP = (
     '</script><img src=x onerror="alert(1)"><a href="https://a.invalid">{{ 7 * 7 }}</a>'
@@ -251,9 +252,10 @@ def test_a_served_page_follows_a_run_forth_and_back_and_keeps_its_view(browser, 
         take_step(1, 0.1, "First")
         take_step(2, 0.2, "Lost")
         page.wait_for_selector("#curves .line", state="attached")
-        visit(caught_up(), tab="episodes", step=2)
+        visit(caught_up(), tab="episodes")
         page.click("text=The request as it was sent")
         take_step(3, 0.3, "Third")
+        sample_files(tmp_path, "train")[2].unlink()  # A long run thins out its sample.
         assert line_of(caught_up(), "#share")["values"] == [0.1, 0.2, 0.3]
         assert texts(page, "details[open] .text, .response .text") == ["2 + 2?", "Lost"]
 

@@ -1,5 +1,9 @@
 // The tab of episodes: the share that matches the filters, and the groups of one step or of all.
 
+// The step that is being read stays until the view changes, even if a live run goes on or drops it.
+let held = null;
+addEventListener("hashchange", () => (held = null));
+
 const isFiltered = (view) => hasCondition(view) || Boolean(view.environment);
 
 function stepChartOptions({ view, overview, run }, step, rise) {
@@ -84,7 +88,8 @@ function leftOutNote(run, split) {
 
 function stepControls({ view, run }, step, groups, matching) {
   const steps = run.stored[view.split];
-  const place = steps.indexOf(step);
+  const earlier = steps.findLast((other) => other < step);
+  const later = steps.find((other) => other > step);
   const turnTo = (other, label) =>
     step === null || other === undefined
       ? element("span", "button off", label)
@@ -94,13 +99,13 @@ function stepControls({ view, run }, step, groups, matching) {
     groups.flatMap(({ episodes }) => episodes).filter((episode) => matching.has(episode)).length;
   const isNearest = view.step !== "" && Number(view.step) !== step;
   return [
-    step !== null && turnTo(steps[place - 1], "\u2039 Earlier"),
+    step !== null && turnTo(earlier, "\u2039 Earlier"),
     element(
       "h2",
       "",
       step === null ? "All kept steps, the latest first" : `Step ${formatNumber(step)}`,
     ),
-    step !== null && turnTo(steps[place + 1], "Later \u203a"),
+    step !== null && turnTo(later, "Later \u203a"),
     isNearest &&
       element(
         "span",
@@ -151,7 +156,8 @@ async function showEpisodes(scope, signal) {
     );
     return clearGroups(byId("groups"));
   }
-  const step = chosenStep(view, steps);
+  if (held?.attempt !== run.attempt) held = { attempt: run.attempt, step: chosenStep(view, steps) };
+  const { step } = held;
   const own = step === null ? [] : await groupsAt(run, view.split, step);
   const sampled = isFiltered(view) ? await sampledGroups(run, view.split, signal) : [];
   offerEnvironments([...own, ...sampled], view);

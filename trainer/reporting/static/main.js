@@ -70,7 +70,7 @@ async function catchUp() {
     for (const [id, html] of Object.entries(await request("sections")))
       replaceSection(byId(id), html);
     overview = await request("overview");
-    forgetDroppedSteps(overview.runs);
+    forgetDroppedSteps(overview.runs, held?.step);
     await show();
   }
   return problem;

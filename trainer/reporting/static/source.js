@@ -32,10 +32,10 @@ function load(version, ...names) {
 }
 
 // A live run thins out its sample as it goes, and the page would otherwise hold every step.
-function forgetDroppedSteps(runs) {
+function forgetDroppedSteps(runs, shownStep) {
   for (const key of loaded.keys()) {
     const [kind, id, split, step] = JSON.parse(key);
     const isKept = runs.some((run) => run.id === id && run.sampled[split].includes(step));
-    if (["outline", "details"].includes(kind) && !isKept) loaded.delete(key);
+    if (["outline", "details"].includes(kind) && !isKept && step !== shownStep) loaded.delete(key);
   }
 }
