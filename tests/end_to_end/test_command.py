@@ -112,7 +112,8 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(
     result = run_command("main_ppo", *overrides, cwd=tmp_path, env=environment)
     assert result.returncode == 0, result.stderr
     # How often the driver says that it is waiting depends on the machine's load.
-    said = [line for line in result.stderr.splitlines() if not line.startswith("Waiting for")]
+    lines = result.stderr.splitlines()
+    said = [line for line in lines if not line.startswith(("Waiting for", "step "))]
     assert len(said) <= 20, result.stderr
     printed = (result.stdout + result.stderr).split("\n")
     assert all(map(str.isprintable, printed)), "no terminal, no control codes"
@@ -126,6 +127,8 @@ def test_grpo_on_vllm_from_a_folder_with_the_users_own_modules(
     assert max(series(metrics, GAP)) < 1e-3
     steps = [line.split(" - ")[0] for line in result.stdout.splitlines()]
     assert steps == [f"step:{step}" for step in range(17)]
+    short_lines = [line for line in lines if line.startswith("step ")]
+    assert [" left" in line for line in short_lines] == [False, *[True] * 15, False]
     in_wandb = wandb_series(tmp_path / "run", "critic/score/mean")
     assert in_wandb == series(metrics, "critic/score/mean")
     assert json.loads((tmp_path / "run" / "run.json").read_text())["format"] == 2

@@ -75,11 +75,11 @@ def bar(name: str, fraction: float = 0, recurs: bool = False) -> Iterator[Bar]:
                 sys.stdout, sys.stderr = streams
 
 
-def print_line(line: str) -> None:
+def print_line(line: str, to_stderr: bool = False) -> None:
     """Print a line above the bars, from any thread."""
     with _drawing:
         # With its line break it is one write, which another thread's output cannot split.
-        print(f"{line}\n", end="", flush=True)
+        print(f"{line}\n", end="", file=sys.stderr if to_stderr else sys.stdout, flush=True)
 
 
 class _Console(Console):

@@ -49,8 +49,8 @@ def format_duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
-def compact_line(step: int, metrics: dict[str, float]) -> str:
-    """Return the short line that a terminal shows for a step."""
+def compact_line(step: int, metrics: dict[str, float], seconds_left: float | None = None) -> str:
+    """Return a step's short line, which is for people."""
     shown = [
         (headline.label, headline.metric_among(metrics))
         for headline in (REWARD, LOSS, ACCURACY, MARGIN, LENGTH, KL, ENTROPY)
@@ -63,10 +63,11 @@ def compact_line(step: int, metrics: dict[str, float]) -> str:
     ]
     parts += [f"failures: {', '.join(failures)}"] if failures else []
     if seconds := metrics.get("timing_s/step"):
-        parts += [
-            f"{format_number(metrics['perf/total_num_tokens'] / seconds)} tokens/s",
-            format_duration(seconds),
-        ]
+        if (tokens := metrics.get("perf/total_num_tokens")) is not None:
+            parts.append(f"{format_number(tokens / seconds)} tokens/s")
+        parts.append(format_duration(seconds))
+    if seconds_left is not None:
+        parts.append(f"{format_duration(seconds_left)} left")
     parts += [
         f"| val {label} {format_number(metrics[name])}"
         for name, label in validation_headlines(metrics).items()

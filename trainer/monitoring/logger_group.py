@@ -100,7 +100,7 @@ class LoggerGroup:
                     self._file.path,
                 )
 
-    def log(self, step: int, metrics: Mapping[str, Any]) -> None:
+    def log(self, step: int, metrics: Mapping[str, Any], seconds_left: float | None = None) -> None:
         """Append a step's metrics to metrics.jsonl, and queue them for every logger."""
         plain = KnownSecrets().hide(Meter(metrics).plain()) | {"training/restarts": self.restarts}
         # This comes first, since a warning about the write is stored with that step.
@@ -108,6 +108,8 @@ class LoggerGroup:
         with _guarded(str(self._file.path)):
             self._file.append(step, plain)
         for thread in self._threads_without(step):
+            if thread.name == "console":
+                thread.send(methodcaller("expect_end", seconds_left))
             _send_metrics(thread, step, plain)
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:

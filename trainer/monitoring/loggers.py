@@ -79,29 +79,40 @@ def project_named(service: str, project: str, accepted: str) -> str:
 
 @register_logger("console")
 class ConsoleLogger(Logger):
-    """A logger that prints a line per step: the headlines on a terminal, and else all metrics."""
+    """A logger that prints each step's headlines and, unless a person watches, all its metrics."""
 
     is_compact = False
     """Whether a person reads the lines even without a terminal, as in a notebook."""
+    _seconds_left: float | None = None
+
+    def expect_end(self, seconds_left: float | None) -> None:
+        """Note the time left for the next line."""
+        self._seconds_left = seconds_left
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        # A data source's name is part of its metrics', and must not pass for the start of another
-        # field.
-        fields = [
-            f"{name.replace(' - ', ' _ ')}:{value if isinstance(value, int) else f'{value:.6g}'}"
-            for name, value in metrics.items()
-        ]
-        line = (
-            compact_line(step, metrics)
-            if self.is_compact or is_terminal()
-            else " - ".join([f"step:{step}", *fields])
-        )
-        print_line(one_line(line))
+        if is_terminal():  # A bar shows the time left.
+            print_line(one_line(compact_line(step, metrics)))
+            return
+        if not self.is_compact:
+            print_line(one_line(_verls_line(step, metrics)))
+        # In a file it goes to stderr, so that a script which reads stdout finds only verl's lines.
+        short_line = compact_line(step, metrics, self._seconds_left)
+        print_line(one_line(short_line), to_stderr=not self.is_compact)
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         for sample in samples:
             fields = " - ".join(f"{name}:{sample[name]!r}" for name in SAMPLE_COLUMNS)
             print_line(f"sample at step {step}: {fields}")
+
+
+def _verls_line(step: int, metrics: dict[str, float]) -> str:
+    # A data source's name is part of its metrics', and must not pass for the start of another
+    # field.
+    fields = [
+        f"{name.replace(' - ', ' _ ')}:{value if isinstance(value, int) else f'{value:.6g}'}"
+        for name, value in metrics.items()
+    ]
+    return " - ".join([f"step:{step}", *fields])
 
 
 @register_logger("wandb")

@@ -17,6 +17,7 @@ from trainer.algorithms.base import Algorithm, Schedule, Setup
 from trainer.cluster.profiler import tracing
 from trainer.cluster.stop_signals import StoppedError
 from trainer.console.bars import bar
+from trainer.console.time_left import TimeLeft
 from trainer.episodes.source import Source
 from trainer.monitoring.callbacks import Callbacks
 from trainer.monitoring.health import HealthMonitor
@@ -91,14 +92,19 @@ class Trainer:
         is_logged = self.setup.folder.has_logged(self.progress.step)
         if not is_logged and (meter := self._with_validation(Meter(self.progress.metrics))):
             self.setup.loggers.log(self.progress.step, meter)
-        with bar("training", self.setup.length.fraction_done(self.progress)) as show:
+        time_left = TimeLeft(self._fraction_done)
+        with bar("training", self._fraction_done) as show:
             while not self._is_finished:
                 meter = Meter()
-                if self._conclude(*self._step(meter), meter).wants_stop:
+                episodes, trained = self._step(meter)
+                step = self._conclude(episodes, trained, meter)
+                seconds_left = time_left.after_step(self._fraction_done)
+                self.setup.loggers.log(step.number, meter, seconds_left)
+                if step.wants_stop:
                     log.info("A callback has ended the run after step %d.", self.progress.step)
                     return
                 self.health.require_learning(self._is_finished)
-                show(self.setup.length.fraction_done(self.progress))
+                show(self._fraction_done)
 
     def _step(self, meter: Meter) -> tuple[Batch, Batch | None]:
         """Get a batch, learn and measure. Return its episodes, and those with advantages."""
@@ -131,7 +137,7 @@ class Trainer:
         return episodes, trained
 
     def _conclude(self, episodes: Batch, trained: Batch | None, meter: Meter) -> Step:
-        """Save, then validate, call the callbacks and log, so that none of those loses the step."""
+        """Save, then validate and call the callbacks, so that neither of those loses the step."""
         if self._is_finished or self.checkpointer.is_due(self.progress.step):
             with meter.time("save_checkpoint"):
                 self.checkpointer.start(self._snapshot)
@@ -139,7 +145,6 @@ class Trainer:
         step = self.callbacks.after_step(self.progress.step, episodes, trained, meter)
         if step.wants_save:
             self.checkpointer.start_on_request(self._snapshot)
-        self.setup.loggers.log(step.number, meter)
         return step
 
     def _take_snapshot(self, meter: Meter) -> None:
@@ -176,6 +181,10 @@ class Trainer:
                 return Meter()
             meter |= metrics
         return meter
+
+    @property
+    def _fraction_done(self) -> float:
+        return self.setup.length.fraction_done(self.progress)
 
     @property
     def _is_finished(self) -> bool:
