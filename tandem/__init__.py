@@ -8,6 +8,7 @@ from tandem.environment import Environment
 from tandem.errors import InfrastructureError, PolicyError, RunError, TemporaryError, UserError
 from tandem.results import Evaluation, Result
 from tandem.session import Session
+from tandem.tables import episodes
 from tandem_internal.session_values import Output, Row, Sample
 from tandem_internal.step import Step
 
@@ -26,6 +27,7 @@ __all__ = [
     "TemporaryError",
     "UserError",
     "dpo",
+    "episodes",
     "evaluate",
     "rm",
     "sft",

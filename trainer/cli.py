@@ -25,6 +25,7 @@ COMMANDS = {
     "prepare": ("prepare", "build a data set"),
     "evaluate": ("evaluate", "measure a model's accuracy and pass@k"),
     "report": ("report", "show runs in a browser, or as one HTML file"),
+    "episodes": ("list_episodes", "write a run's episodes as a table, or as rows to train on"),
     "export": ("export", "turn a checkpoint into a Hugging Face folder"),
     "slurm": ("slurm", "train on the nodes of a Slurm job"),
 }

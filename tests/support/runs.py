@@ -52,8 +52,8 @@ def scored(groups):
     )
 
 
-def recorder_of(folder, *overrides):
-    return Recorder(config_with(*overrides), folder, Prompts(), Prompts())
+def recorder_of(folder):
+    return Recorder(config_with(), folder, Prompts(), Prompts())
 
 
 def write_run(path, steps, *overrides):

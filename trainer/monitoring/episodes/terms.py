@@ -1,7 +1,7 @@
 """Split an episode's reward into the terms that were added up, each with its weight."""
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 from config.schema import RewardConfig
 from rollout.chat.trace import Trace
@@ -23,7 +23,7 @@ def terms_of(
         for name, weight in _named_weights(config).items()
         if _is_number(fields.get(name))
     ]
-    terms += _agent_and_rule(fields, trace, config, _sum(terms))
+    terms += _agent_and_rule(fields, trace, config, terms)
     if config.length_penalty and _is_number(fields.get("length_penalty")):
         tokens = round(-fields["length_penalty"] / config.length_penalty)
         terms.append(_term("length_penalty", tokens, -config.length_penalty))
@@ -36,7 +36,7 @@ def terms_of(
 
 def _named_weights(config: RewardConfig) -> dict[str, float]:
     """Return the weights of the terms that always have a field of their own."""
-    named = {name: weight * _rule_weight(config) for name, weight in config.named_weights.items()}
+    named = config.named_weights
     if config.reward_model.enable:
         named["reward_model"] = config.reward_model.weight
     if config.judge.is_on:
@@ -45,31 +45,29 @@ def _named_weights(config: RewardConfig) -> dict[str, float]:
 
 
 def _agent_and_rule(
-    fields: dict[str, Any], trace: Trace | None, config: RewardConfig, named_sum: float
+    fields: dict[str, Any], trace: Trace | None, config: RewardConfig, others: list[Term]
 ) -> list[Term]:
     """Return the two terms that have a field only where the score would hide them."""
+    has_agent = trace is not None and trace.reward is not None
+    # The rule stands in where nothing else gives a score.
+    is_rule_needed = config.always_uses_rule or not (has_agent or others)
     terms = []
-    has_result = trace is not None and trace.reward is not None
-    is_shared = config.judge.is_on or config.always_uses_rule or "reward_model" in fields
-    if trace and has_result:
-        has_field = (is_shared or config.agent_weight != 1) and _is_number(fields.get("agent"))
-        score = fields["agent"] if has_field else fields["score"] - named_sum
-        terms.append(_term("agent", score, config.agent_weight))
+    if has_agent:
+        is_whole_score = not (others or is_rule_needed) and config.agent_weight == 1
+        own = None if is_whole_score else fields.get("agent")
+        terms.append(
+            _term("agent", own if _is_number(own) else fields["score"], config.agent_weight)
+        )
     elif trace and (trace.rewards_turns or trace.turn_rewards):
         terms.append(_term("agent", sum(trace.turn_rewards), config.agent_weight))
-    if config.functions or not (config.always_uses_rule or not (has_result or config.judge.is_on)):
-        return terms
-    weight = _rule_weight(config)
-    rest = fields["score"] - named_sum - _sum(terms)
-    if weight and (rest or config.always_uses_rule or not (terms or "reward_model" in fields)):
-        terms.append(_term("rule", rest / weight, weight))
-    elif _is_number(fields.get("rule")):
-        terms.append(_term("rule", fields["rule"], weight))
+    if is_rule_needed and not config.functions:
+        if has_agent or others or config.rule_weight is not None:
+            own = fields.get("rule")
+        else:
+            own = fields["score"] - _sum(terms)
+        weight = 1 if config.rule_weight is None else config.rule_weight
+        terms += [_term("rule", own, weight)] if _is_number(own) else []
     return terms
-
-
-def _rule_weight(config: RewardConfig) -> float:
-    return 1 if config.rule_weight is None else config.rule_weight
 
 
 def _term(name: str, score: float, weight: float) -> Term:
@@ -81,5 +79,5 @@ def _sum(terms: list[Term]) -> float:
     return sum(term["score"] * term["weight"] for term in terms)
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and math.isfinite(value)
