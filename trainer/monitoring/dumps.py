@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from config.errors import TemporaryError, first_line
 from config.log import warn_once
 from trainer.monitoring.episodes.fields import Record
 from trainer.storage.atomic import replacing
@@ -22,13 +23,14 @@ def dump(rows: Iterable[Record], folder: str, step: int) -> None:
 
 @contextmanager
 def writing(what: str) -> Iterator[None]:
-    """Turn a failure to write into a warning, which is given once for each `what`."""
+    """Turn a failure to make or write a record into a warning, given once for each `what`."""
     try:
         yield
-    except OSError as error:
-        warn_once(
-            what, "warning: %s cannot be written (%s). Training goes on.", what, error.strerror
-        )
+    except TemporaryError:  # A stop signal raises this wherever the run is.
+        raise
+    except Exception as error:  # No record is worth a run, whatever has failed in making it.
+        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {first_line(error)}"
+        warn_once(what, "warning: %s cannot be written (%s). Training goes on.", what, cause)
 
 
 def write_lines(rows: Iterable[Record], file: Path, mode: str) -> None:

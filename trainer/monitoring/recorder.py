@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 from config.schema import Config
@@ -91,7 +92,7 @@ class Recorder:
         """Record a step of training. `trained` holds the rows that have advantages."""
         if episodes.scores is None:  # SFT's rows have none.
             return
-        self._log_groups(step, "train", [*outcomes_of(episodes), *dropped])
+        self._log_groups(step, "train", chain(outcomes_of(episodes), dropped))
         self._dump(episodes, trained, step, meter)
         count = self._config.sampled_groups
         self._keep_sample(
@@ -100,7 +101,7 @@ class Recorder:
 
     def keep_validation(self, batches: Sequence[Batch], step: int) -> None:
         """Record a validation, which has a batch for each environment."""
-        self._log_groups(step, "validation", [one for own in batches for one in outcomes_of(own)])
+        self._log_groups(step, "validation", chain.from_iterable(map(outcomes_of, batches)))
         if folder := self._config.validation_data_dir:
             records = (one for own in batches for one in self.validation.records(own, step=step))
             dump(records, folder, step)
@@ -109,7 +110,7 @@ class Recorder:
         samples = (sampled_records(own, None, self.validation, count, seed=0) for own in batches)
         self._keep_sample(step, "validation", (one for own in samples for one in own))
 
-    def _log_groups(self, step: int, split: str, outcomes: list[Outcome]) -> None:
+    def _log_groups(self, step: int, split: str, outcomes: Iterable[Outcome]) -> None:
         with writing("The group log"):
             self._groups[split].write(step, outcomes)
 

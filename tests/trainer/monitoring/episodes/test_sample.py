@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from config.errors import TemporaryError
 from rollout.batch import Batch, objects
 from tests.support.launches import config_with
 from tests.support.runs import Prompts, recorder_of, scored, write_run
@@ -108,6 +109,20 @@ def test_without_a_sample_no_text_is_kept_and_a_failure_to_write_warns_once(tmp_
     for step in (2, 3):
         recorder_of(write_run(tmp_path, {})).keep_step(batch, None, (), Meter(), step)
     assert messages.text.count("The sample of episodes cannot be written") == 1
+
+
+def test_a_fault_in_a_record_only_warns_and_a_stop_signal_passes(tmp_path, messages, monkeypatch):
+    def fail(*_):
+        raise error
+
+    recorder = recorder_of(write_run(tmp_path, {}, f"trainer.rollout_data_dir={tmp_path}/d"))
+    monkeypatch.setattr(Batch, "row_sums", fail)
+    error = IndexError("no such row")
+    recorder.keep_step(scored([[("a", 1)]]), None, (), Meter(), 1)
+    assert messages.text.count("cannot be written (IndexError: no such row)") == 3
+    error = TemporaryError("Stopped by SIGTERM.")
+    with pytest.raises(TemporaryError):
+        recorder.keep_validation([scored([[("a", 1)]])], 1)
 
 
 def test_a_step_whose_update_fails_is_still_dumped(tmp_path):
