@@ -56,7 +56,8 @@ class Charts:
             self._chart("reward parts", _reward_parts),
             self._chart("reward by source", partial(_matching, pattern=r"source/(.+)/score/mean")),
             self._chart("judge's tokens", partial(_matching, pattern=r"judge/(.+)_tokens")),
-            self._chart("without signal", _shares_without_signal),
+            self._chart("groups without signal", _equal_groups, "share with equal rewards"),
+            self._chart("responses without signal", _skipped_responses),
         ]
         return [chart for chart in charts if chart["lines"]]
 
@@ -84,7 +85,9 @@ class Charts:
         note = ", ".join(dict.fromkeys(chosen.values()))
         return {"title": headline.label, "note": note, "lines": list(self._lines(series, SPANS))}
 
-    def _chart(self, title: str, series_of: Callable[[History], dict[str, Series]]) -> Chart:
+    def _chart(
+        self, title: str, series_of: Callable[[History], dict[str, Series]], note: str = ""
+    ) -> Chart:
         """Draw several series of each run, apart by their dashes or, for one run, by colour."""
         by_run = {name: series_of(run) for name, run in self.runs.items()}
         labels = list(dict.fromkeys(label for own in by_run.values() for label in own))
@@ -97,8 +100,12 @@ class Charts:
                 name = f"{line['name']}: {label}" if len(self.runs) > 1 else label
                 lines.append(line | style | {"name": name})
         if len(labels) == 1:
-            return {"title": title, "note": labels[0], "lines": lines}
-        return {"title": title, "note": "", "lines": lines, "legend": legend}
+            return {
+                "title": title,
+                "note": f"{note}: {labels[0]}" if note else labels[0],
+                "lines": lines,
+            }
+        return {"title": title, "note": note, "lines": lines, "legend": legend}
 
     def _lines(self, series: dict[str, Series], spans: int) -> Iterator[Line]:
         """Yield a line for each curve, from the series of each run."""
@@ -150,11 +157,17 @@ def _reward_parts(run: History) -> dict[str, Series]:
     }
 
 
-def _shares_without_signal(run: History) -> dict[str, Series]:
-    """Return the share of each source's groups that all scored the same, or else of all rows."""
-    by_source = _matching(run, r"source/(.+)/no_signal_ratio")
-    shares = by_source or {"all rows": run.metrics.get("actor/skipped_rows_ratio", {})}
+def _equal_groups(run: History) -> dict[str, Series]:
+    """Return the share of each source's groups that all scored the same."""
+    shares = _matching(run, r"source/(.+)/no_signal_ratio")
     return shares if any(any(series.values()) for series in shares.values()) else {}
+
+
+def _skipped_responses(run: History) -> dict[str, Series]:
+    """Return the share of responses that taught nothing, unless the run says it by source."""
+    series = run.metrics.get("actor/skipped_rows_ratio", {})
+    is_shown = any(series.values()) and not _equal_groups(run)
+    return {"share with zero advantage": series} if is_shown else {}
 
 
 def _matching(run: History, pattern: str) -> dict[str, Series]:

@@ -94,7 +94,11 @@ def test_a_gamed_reward_is_found_in_one_click_and_followed_to_its_prompts(browse
     assert (label, rise) == ("any digit", "between steps 10 and 12")
     assert pay == "+1 1 with it, 0 without"
     assert not set(WORDS) & set(texts(page, "#changes .phrase")), "these have not spread"
+    assert "The first rise is the earliest step" in page.text_content("#changes")
     page.click("#changes a")
+    assert texts(page, "#share figcaption .note") == [
+        "of 640 episodes, kept at random from 10 steps"
+    ]
     share = line_of(page, "#share")
     assert dict(zip(share["steps"], share["values"], strict=True)) == measured
     assert set("".join(texts(page, "#groups mark"))) <= set("0123456789")

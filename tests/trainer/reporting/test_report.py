@@ -54,8 +54,15 @@ def test_the_curves_of_reward_parts_sources_and_groups_without_signal(tmp_path):
     assert curves["reward"][0]["steps"][:2] == [1, 3]
     assert [line["name"] for line in curves["reward parts"]] == ["brief"]
     assert [line["values"][0] for line in curves["reward by source"]] == [0.25, 1]
-    assert curves["without signal"][0]["values"][4:6] == [0.5, 1]
+    assert curves["groups without signal"][0]["values"][4:6] == [0.5, 1]
     assert "The source a has given no signal since step 6" in file.read_text()
+
+
+def test_a_run_of_one_source_shows_its_responses_without_signal(tmp_path):
+    write_run(tmp_path, {1: step_metrics(1, **{"actor/skipped_rows_ratio": 0.25})})
+    report.main([str(tmp_path)])
+    [line] = curves_in(tmp_path / "report.html")["responses without signal"]
+    assert (line["name"], line["values"]) == ("share with zero advantage", [0.25])
 
 
 def test_a_file_without_room_for_all_steps_holds_evenly_spaced_ones(tmp_path, monkeypatch):

@@ -4,6 +4,9 @@ const PHRASES_SECONDS = 120;
 const REST_FACTOR = 10;
 const NO_RANDOM_SAMPLE =
   "This run has kept no random sample of its episodes, so no share can be measured.";
+const RISE_MEANING =
+  "The first rise is the earliest step from which the share is clearly above that of the steps " +
+  "before, by three standard errors.";
 let latestChanges = {};
 
 const stepSpan = ([first, last]) =>
@@ -73,7 +76,7 @@ function changesTable(found, run) {
     "Responses with",
     "Over the run",
     `Share, ${stepSpan(found.early)} \u2192 ${stepSpan(found.late)}`,
-    "First rises",
+    "First rise",
     "Reward, on the same prompt",
   ];
   const advice =
@@ -85,6 +88,7 @@ function changesTable(found, run) {
       headings,
       found.phrases.map((phrase) => phraseRow(phrase, run)),
     ),
+    element("p", "note", RISE_MEANING),
   ];
 }
 

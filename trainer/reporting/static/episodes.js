@@ -67,7 +67,9 @@ function shareCurve(scope, groups, matching, step) {
   };
   const chart = {
     title: "Share that matches",
-    note: `of the randomly kept episodes${within ? ` of ${within}` : ""}`,
+    note:
+      `of ${counted(sum(share.counts), "episode")}${within ? ` of ${within}` : ""}, ` +
+      `kept at random from ${counted(share.steps.length, "step")}`,
     lines: [line],
   };
   const range = [0, Math.max(...share.values) || 1];
@@ -78,6 +80,7 @@ function shareCurve(scope, groups, matching, step) {
       format: formatShare,
     }),
     shareSentences(share, view),
+    share.rise && element("p", "note", RISE_MEANING),
   ];
 }
 
