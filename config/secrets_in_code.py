@@ -17,6 +17,11 @@ LITERAL = re.compile(
     [\s(\[]*[rbfRBF]{0,2}(?:"{3}|'{3}|["'])(?=([^"'\n]+))""",
     re.VERBOSE,
 )
+# This finds the items of `name = [...]`, `name=(...)` and `"name": {...}`, but no dict's keys.
+COLLECTION = re.compile(
+    r"""(?<![\w.-])([\w.-]+)["']?\s*(?::[\w\[\] |.,]{1,40})?[=:]\s*[(\[{](?=([^()\[\]{}]*))"""
+)
+ITEM = re.compile(r"""(["'])([^"'\n]*)\1(\s*:)?""")
 PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*")
 SCHEME = re.compile(r"^(Bearer|Basic|Token) ")
 
@@ -24,6 +29,9 @@ SCHEME = re.compile(r"^(Bearer|Basic|Token) ")
 def code_without_secrets(text: str, is_python: bool) -> str:
     """Return a file's text without known secrets, and without values that are named as one."""
     named = [(found[1], found[2], found.span(2)) for found in LITERAL.finditer(text)]
+    for found in COLLECTION.finditer(text):
+        items = ITEM.finditer(text, *found.span(2))
+        named += [(found[1], item[2], item.span(2)) for item in items if item[2] and not item[3]]
     for found in (*ASSIGNMENT.finditer(text), *OPTION.finditer(text)):
         # In Python, a value without quotes is mostly an expression.
         is_expression = re.search(r"[()\[\].]", found[2]) or not re.search(r"\d", found[2])

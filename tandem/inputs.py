@@ -1,6 +1,7 @@
 """Turn a call's Python objects into what a command takes: files, and overrides that name them."""
 
 import base64
+import dis
 import hashlib
 import inspect
 import io
@@ -8,7 +9,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from types import CodeType
@@ -187,16 +188,29 @@ def _source_digest(objects: Iterable[Any]) -> str:
             vars(owner).values() if inspect.isclass(owner) else [getattr(owner, "__func__", owner)],
         ):
             referred = inspect.getclosurevars(method)
+            inner = [
+                name for name in _inner_globals(method.__code__) if name not in referred.globals
+            ]
             values = [
                 *referred.nonlocals.values(),
                 *referred.globals.values(),
                 *(method.__defaults__ or ()),
+                *map(method.__globals__.get, inner),
             ]
             parts += [
                 _code_text(method.__code__),
                 *(repr(one) for one in values if isinstance(one, int | float | str)),
             ]
     return hashlib.blake2b("\0".join(parts).encode(errors="replace"), digest_size=16).hexdigest()
+
+
+def _inner_globals(code: CodeType) -> Iterator[str]:
+    """Yield the globals of comprehensions and inner functions, which `getclosurevars` misses."""
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            instructions = dis.get_instructions(inner)
+            yield from (one.argval for one in instructions if one.opname == "LOAD_GLOBAL")
+            yield from _inner_globals(inner)
 
 
 def _code_text(code: CodeType) -> str:

@@ -13,6 +13,7 @@ from types import CodeType
 from typing import Any
 
 from tandem_internal.paths import is_users_file
+from tandem_internal.private_files import is_private, slow_digest
 
 LONGEST_VALUE = 2000
 UNAVAILABLE = "# Python has no source of"
@@ -30,11 +31,22 @@ def _parts(name: str, value: Any, seen: dict[int, Any]) -> Iterator[str]:
     with suppress(Exception):
         if (text := _literal(value)) is not None:
             yield f"{name} = {_clipped(text)}"
+        elif file := _private_file_of(value):
+            yield f"# {name} is from {file.name}, with the digest {slow_digest(file.read_bytes())}."
         elif id(value) not in seen:
             seen[id(value)] = value
             yield from _definition(name, value)
             for own_name, referred in _referred(name, value).items():
                 yield from _parts(own_name, referred, seen)
+
+
+def _private_file_of(value: Any) -> Path | None:
+    """Return the file of a module, a function or a class, if it is one that is never copied."""
+    module = inspect.getmodule(value)
+    if module is None or module.__name__ == "__main__" or not _is_users(module):
+        return None
+    file = Path(getattr(module, "__file__", None) or "")
+    return file if is_private(file) else None
 
 
 def _definition(name: str, value: Any) -> Iterator[str]:

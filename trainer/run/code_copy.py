@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-import re
 from pathlib import Path
 
 from config.secrets import redacted
 from config.secrets_in_code import code_without_secrets
 from tandem_internal.paths import SOURCE_MARK
+from tandem_internal.private_files import is_private, slow_digest
 from trainer.storage.provenance import CodeFile
 
 LARGEST_FILE = 2**18
@@ -15,9 +15,6 @@ LARGEST_TOTAL = 2**21
 MOST_FILES = 300
 MOST_HASHED_BYTES = 2**22
 FURTHER_FILES = "further files"
-PRIVATE_FILE = re.compile(
-    r"^\.|^id_|\.(env|pem|key)$|secret|credential|passw|^(api_?)?(key|token)s?(\.|$)", re.IGNORECASE
-)
 
 
 class CodeCopy:
@@ -61,20 +58,15 @@ def _content_of(path: Path) -> bytes:
 
 def _stored(path: Path, content: bytes, is_kept: bool) -> CodeFile:
     shown_path = redacted(str(path))
-    if PRIVATE_FILE.search(path.name):
-        return CodeFile(shown_path, _slow_digest(content), None)
+    if is_private(path):
+        return CodeFile(shown_path, slow_digest(content), None)
     if not is_kept:
         return CodeFile(shown_path, content.hex(), None)
     written = content.decode(errors="backslashreplace")
     text = code_without_secrets(written, is_python=path.suffix == ".py")
-    of_hidden = "" if text == written else _slow_digest(content)
+    of_hidden = "" if text == written else slow_digest(content)
     return CodeFile(shown_path, _hash(text.encode()).hex() + of_hidden, text)
 
 
 def _hash(content: bytes) -> bytes:
     return hashlib.blake2b(content, digest_size=6).digest()
-
-
-def _slow_digest(content: bytes) -> str:
-    """Return a digest that shows a change, and is too slow and short to give a secret away."""
-    return hashlib.scrypt(content, salt=b"code", n=2**14, r=8, p=1, dklen=2).hex()

@@ -4,14 +4,17 @@ import functools
 import json
 import re
 import subprocess
+import sys
 from importlib.metadata import version
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
 from config.secrets import remembered
 from config.secrets_in_code import code_without_secrets
 from tandem.inputs import Inputs
+from tandem.sources import source_of
 from tests.support.launches import ROLLOUT, config_with
 from trainer.run import code_copy
 from trainer.run.code_copy import CodeCopy
@@ -88,6 +91,9 @@ def test_the_named_files_and_their_local_imports_are_found_without_running_them(
         'os.getenv("JUDGE_TOKEN") or "@"',
         'headers = {"Authorization": "Bearer @"}',
         'KEY = (\n    "@"\n)',
+        'API_KEYS: list[str] = [\n    "first",\n    "@",\n]',
+        'API_KEYS = {"judge": "@"}',
+        'post(url, auth=("me", "@"))',
         'url = "https://me:@@host/v1"',
         'dsn_text = "host=db password=@ port=1"',
         '"args": ["--token", "@"]',
@@ -140,6 +146,31 @@ def test_functions_given_to_the_python_api_are_kept_as_source(tmp_path):
     for part in ("def reward(", "def is_known(", "BONUS = 0.25", "scale = 3", "{'maybe', 'no', "):
         assert part in text
     assert re.search("no source of typed.\n.*digest", text) and "pickle" not in text
+
+
+@pytest.mark.parametrize("name", ["credentials.py", "secrets/judge.py"])
+def test_a_private_file_is_no_part_of_a_copy_or_of_a_functions_source(name, monkeypatch):
+    module = ModuleType("private")
+    module.__file__ = str(Path(name).absolute())
+    monkeypatch.setitem(sys.modules, "private", module)
+
+    def kept(value):
+        write({name: f"JUDGE = {value!r}\ndef get(): return JUDGE"})
+        exec(Path(name).read_text(), vars(module))
+        assert CodeCopy({name: Path(name)}).without_secrets()[name].text is None
+        return source_of({"module": module, "get": module.get})
+
+    assert "zq81" not in kept("zq81xw77") != kept("zq81xw78")
+
+
+def test_a_resume_sees_a_changed_global_that_only_a_comprehension_reads(tmp_path):
+    def digest(**values):
+        namespace = {"__name__": "__main__", **values}
+        exec("def score(texts): return [sum(BONUS.real for _ in t) for t in texts]", namespace)
+        Inputs(tmp_path, []).add_code(namespace["score"], None, None)
+        return Path("rewards.py").read_text().partition("\n")[0]
+
+    assert digest(BONUS=1, real=1) == digest(BONUS=1, real=2) != digest(BONUS=2, real=2)
 
 
 def test_the_commit_and_the_packages_are_those_that_git_and_pip_name():
