@@ -73,6 +73,7 @@ def run(tmp_path_factory, tiny_model):
     return SimpleNamespace(folder=folder, line=line, shown=shown, metrics=read_metrics(folder))
 
 
+@pytest.mark.slow
 def test_the_terminal_has_bars_a_line_a_step_and_a_summary(run):
     text = re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", run.shown)
     bars = ("reading data", "tokenizing data", "start-up", "validation", "generation", "training")

@@ -1,6 +1,5 @@
 """Whole runs of agents that speak an API, or play an environment, on real engines."""
 
-import json
 import re
 
 import numpy as np
@@ -26,6 +25,7 @@ from tests.zoo.test_vllm import in_a_new_process, provide_torchvision
 from trainer import doctor
 from trainer.run.launch import launch
 from trainer.storage.episode_files import SavedStep
+from trainer.storage.sample_files import read_sample
 
 # Each sort of branch: a retry, a stop sequence, concurrent sub-agents in another API, and a
 # summary.
@@ -114,9 +114,8 @@ def test_an_agent_that_branches_is_trained_exactly_reported_and_replayed(
     assert fewest_tokens < 5 * 6 + 2 + 3, "the engine ends a reply at a stop sequence"
     generated = sum(series(metrics, "perf/engine/tokens"))
     assert generated == pytest.approx(2 * episodes.mask.sum(), rel=1 if "async" in mode else 0.1)
-    samples = json.loads(sorted((tmp_path / "run/samples").iterdir())[0].read_text())
-    parts = samples["groups"][0]["responses"][0]["parts"]
-    assert {part["kind"] for part in parts} == {"model", "environment", "note"}
+    [kept, *_] = read_sample(tmp_path / "run", 1, "train")
+    assert len({exchange["branch"] for exchange in kept["exchanges"]}) >= 5
     if mode == "sync":
         train(*task, f"trainer.replay_episodes={file}", "actor_rollout_ref.actor.optim.lr=1e-7")
         replayed = read_lines(tmp_path / "run/replay/metrics.jsonl")[0]["data"]
@@ -196,6 +195,7 @@ print(json.dumps({"score": len(messages)}))
 """
 
 
+@pytest.mark.slow
 def test_the_doctor_runs_the_agent_and_says_where_it_branches(tmp_path, capsys):
     (tmp_path / "command.py").write_text(ELIDING_COMMAND)
     task = [
@@ -254,12 +254,13 @@ __all__ = ["look"]
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "engine", "in_rows"),
     [
         ("qwen3_vl", "hf", True),
-        pytest.param("qwen3_vl", "vllm", False, marks=pytest.mark.slow),
-        *(pytest.param(family, "hf", False, marks=pytest.mark.slow) for family in VISION_FAMILIES),
+        pytest.param("qwen3_vl", "vllm", False),
+        *(pytest.param(family, "hf", False) for family in VISION_FAMILIES),
     ],
 )
 def test_tools_and_agents_show_images(tmp_path, tiny_model, monkeypatch, family, engine, in_rows):

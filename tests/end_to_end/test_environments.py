@@ -23,6 +23,7 @@ from tests.support.launches import (
 )
 from tests.support.models import write_chat_model, write_classifier
 from trainer import doctor, evaluate, report
+from trainer.storage.sample_files import read_sample
 
 slow = pytest.mark.slow
 AGENT = """
@@ -224,7 +225,7 @@ def test_a_users_field_may_be_named_as_the_judges_cost(tmp_path, model):
     metrics = read_metrics(tmp_path)[1]
     assert metrics["reward/judge_cost/mean"] == 0.25
     assert not [name for name in metrics if "judge/" in name]
-    assert '"judge_cost"' in (tmp_path / "run/samples/step_1.json").read_text()
+    assert {one["judge_cost"] for one in read_sample(tmp_path / "run", 1, "train")} == {0.25}
 
 
 def test_agent_name_chooses_a_rows_environment(tmp_path, model):

@@ -131,6 +131,7 @@ def test_no_field_ends_a_run_and_a_crash_of_the_driver_saves_it(run, tmp_path, m
     assert [event.step for event in events.Scalars("training/global_step")] == [1, 3, 4]
 
 
+@pytest.mark.slow
 def test_rows_keep_their_side_and_paused_responses_their_prompt(
     run, tmp_path, tiny_model, messages
 ):
@@ -198,6 +199,7 @@ def test_a_finished_run_does_not_ignore_a_changed_line(run, tmp_path, messages, 
     }
 
 
+@pytest.mark.slow
 def test_values_that_are_not_stored_are_compared_all_the_same(run, tmp_path, monkeypatch):
     (tmp_path / "reward.py").write_text(
         "def compute_score(solution_str, **options): return len(solution_str)"

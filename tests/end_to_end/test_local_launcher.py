@@ -110,9 +110,8 @@ def test_it_gives_the_numbers_of_one_ray_worker_and_each_resumes_the_other(
     torch.testing.assert_close(in_turns, result("local", {4: "local"}), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    "engine", ["hf", pytest.param("vllm", marks=[needs_vllm, pytest.mark.slow])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["hf", pytest.param("vllm", marks=needs_vllm)])
 def test_no_command_imports_ray_and_the_engine_starts_again_in_one_process(
     tmp_path, tiny_model, engine
 ):

@@ -121,6 +121,7 @@ def test_restarts_are_bounded_and_the_error_names_the_settings(tmp_path, tiny_mo
         )
 
 
+@pytest.mark.slow
 def test_on_a_simulated_gpu_that_is_really_too_small(tmp_path, tiny_model, messages):
     """The new worker fits only if the failed one has given all of its memory back."""
     line = [

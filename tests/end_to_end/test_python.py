@@ -127,6 +127,7 @@ def test_in_a_notebook(tmp_path, settings, monkeypatch):
     assert "\x1b" not in shown
 
 
+@pytest.mark.slow
 def test_from_a_script_whose_own_modules_have_tandems_names(tmp_path, settings):
     (project := tmp_path / "project").mkdir()
     (project / "config.py").write_text("WEIGHT = 3")

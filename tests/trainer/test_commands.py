@@ -184,6 +184,7 @@ def test_prepare_reads_sdpos_files(tmp_path, name, answer, response):
         prepare.main([name, "--out", str(tmp_path)])
 
 
+@pytest.mark.slow
 def test_prepare_reads_the_hubs_layout(tmp_path, monkeypatch):
     repository = tmp_path / "hub" / "datasets--openai--gsm8k"
     (folder := repository / "snapshots" / ("0" * 40) / "main").mkdir(parents=True)

@@ -207,6 +207,7 @@ def test_an_engine_returns_its_choices_also_after_a_pause_and_a_checkpoint(load_
         assert not before or np.array_equal(after.response[: len(before.response)], before.response)
 
 
+@pytest.mark.slow
 def test_an_agent_that_restarts_and_stops_at_a_text(load_engine, tmp_path):
     (tmp_path / "agent.py").write_text(
         "async def run(row, talk):\n"

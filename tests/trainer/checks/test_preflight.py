@@ -72,6 +72,7 @@ def test_mistakes_are_found_together(tmp_path, tiny_model, mistakes, expected):
     assert all(part in found[check] for check, part in expected.items()), found
 
 
+@pytest.mark.slow
 def test_adapters_reward_models_and_teachers_that_do_not_suit(tmp_path, tiny_model):
     task, adapter = letter_task(tmp_path, tiny_model()), f"{MODEL}.lora_adapter_path"
     lora, scored = [f"{MODEL}.lora_rank=2"], ["reward_model.enable=true"]

@@ -108,6 +108,7 @@ def test_a_share_that_shrinks_on_a_resume_keeps_the_bound_on_staleness(messages)
     assert "environments.b: 8 unfinished groups are dropped" in messages.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("switch", ["filter_groups", "rollout_budget"])
 def test_a_run_goes_on_while_any_environment_has_signal(messages, switch):
     config = mix({"a": 1, "b": 1}, {"data.train_batch_size": 2, f"algorithm.{switch}.enable": True})

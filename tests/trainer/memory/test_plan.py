@@ -235,7 +235,10 @@ def test_with_ample_memory_there_is_no_checkpointing_or_offload(launch_of):
 
 @pytest.mark.parametrize(
     ("model", "fix"),
-    [("1.5B", f"{ACTOR}.fsdp_config.model_dtype=bf16"), ("7B", f"{MODEL}.lora_rank=32")],
+    [
+        ("1.5B", f"{ACTOR}.fsdp_config.model_dtype=bf16"),
+        pytest.param("7B", f"{MODEL}.lora_rank=32", marks=pytest.mark.slow),
+    ],
 )
 def test_the_advice_for_one_gpu_of_24_gb_works(launch_of, model, fix):
     launch = [*launch_of(model), "data.max_response_length=2048", f"{ACTOR}.use_kl_loss=true"]
