@@ -25,6 +25,7 @@ from workers.policies import FailedCall, Key
 SMALLEST, LARGEST = 1e-37, 1e30
 """The range of a setting that the workers compute with, which stays clear of the ends of fp32."""
 AFTER_DIVERGENCE = "Load a saved state, and go on with a lower learning rate."
+NOT_FINITE = f"The log-probs are NaN or infinite. {AFTER_DIVERGENCE}"
 
 
 class Scorer:
@@ -53,7 +54,7 @@ class Scorer:
         try:
             return self._actor.joined(batch, answers, columns)
         except DivergedError:
-            raise UserError(f"The log-probs are NaN or infinite. {AFTER_DIVERGENCE}") from None
+            raise UserError(NOT_FINITE) from None
 
 
 class Policy(Scorer, ABC):

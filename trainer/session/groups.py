@@ -15,7 +15,7 @@ from rollout.engines.base import Sampling
 from rollout.episodes import ENGINE_ERROR, Episode
 from tandem_internal.session_values import AsSampled, Sample
 from trainer.cluster.generator import Generator
-from trainer.cluster.policies import AFTER_DIVERGENCE
+from trainer.cluster.policies import NOT_FINITE
 from trainer.session.calls import Call
 
 
@@ -86,7 +86,7 @@ def _resolve(group: Group) -> None:
         group.call.fail(UserError(error))
         return
     if not np.isfinite(rows.sampler_log_probs).all():
-        group.call.fail(UserError(f"The log-probs are NaN or infinite. {AFTER_DIVERGENCE}"))
+        group.call.fail(UserError(NOT_FINITE))
         return
     ordered = rows.take(np.argsort(rows.ids))
     group.call.succeed([_sample(row, group) for row in ordered.cut(range(len(rows) + 1))])
