@@ -38,13 +38,17 @@ def with_timings(device: Device, memory_metrics: Any = Device.memory_metrics) ->
 
 
 def log_whole_step(
-    loggers: LoggerGroup, step: int, metrics: dict[str, float], log: Any = LoggerGroup.log
+    loggers: LoggerGroup,
+    step: int,
+    metrics: dict[str, float],
+    *others: Any,
+    log: Any = LoggerGroup.log,
 ) -> None:
     """From one step's log line to the next."""
     now = time.perf_counter()
     whole = {"timing_s/step": now - last_log[0] - metrics.get("timing_s/testing", 0)}
     # Before step 1, the driver may have timed a phase of its own.
-    log(loggers, step, metrics | whole if step > 1 else phases | metrics)
+    log(loggers, step, metrics | whole if step > 1 else phases | metrics, *others)
     last_log[0] = now
 
 
