@@ -24,7 +24,7 @@ from trainer.curriculum.stack import build_curriculum
 from trainer.data.examples import verl_row
 from trainer.data.mixed_rows import mixed_splits
 from trainer.memory.workload import Workload
-from trainer.run.changes import input_digests
+from trainer.run.digests import input_digests
 from trainer.storage.snapshot import Snapshot
 
 FORMATS = ("parquet", "csv")

@@ -33,12 +33,11 @@ from trainer.run.changes import (
     changes_in,
     changes_since,
     earlier_names,
-    held_out_fields,
-    input_digests,
     require_same_run,
-    with_earlier_split,
 )
 from trainer.run.checkpointer import Checkpointer
+from trainer.run.digests import input_digests
+from trainer.run.earlier_split import held_out_fields, with_earlier_split
 from trainer.run.loop import Trainer, seed_plugins
 from trainer.run.model_check import check_engine
 from trainer.run.provenance import ProvenanceRecorder

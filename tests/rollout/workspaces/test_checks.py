@@ -16,7 +16,7 @@ from trainer.checks.workspaces import workspace_findings
 from trainer.console.findings import run_check
 from trainer.data.mixed_rows import MixedRows
 from trainer.data.splits import load_splits
-from trainer.run.changes import input_digests
+from trainer.run.digests import input_digests
 
 AGENT = f"{ROLLOUT}.agent"
 
