@@ -10,9 +10,6 @@ from config.schema import DataConfig
 from rollout.batch import Array
 from trainer.storage.checkpoint import Progress
 
-GOLDEN_RATIO = (5**0.5 - 1) / 2
-POSITIONS_AT_ONCE = 2**20
-
 
 class Mixture:
     """An endless order of rows. Each data set goes through all of its rows before it repeats one.
@@ -35,7 +32,7 @@ class Mixture:
         self._weights = _as_whole_numbers(config.train_weights)
         self._config = config
         # Each data set goes on after the rows that it has given, even if the weights have changed.
-        given = start.mixture_draws or self._draws_in_format_3(start.prompts_drawn)
+        given = start.mixture_draws
         turns, _ = self._turns(start.prompts_drawn, 0)
         self._lead = given - turns if len(given) == len(turns) else np.zeros_like(turns)
         """How many more rows each data set has given than it has had turns."""
@@ -69,17 +66,6 @@ class Mixture:
         in_order = owners[np.argsort(times, kind="stable")]
         passed, coming = np.split(in_order, [start - firsts.sum()])
         return firsts + np.bincount(passed, minlength=len(weights)), coming[:count]
-
-    def _draws_in_format_3(self, position: int) -> list[int]:
-        """Return the draws of a checkpoint that lacks them. It chose by the golden ratio."""
-        weights = self._config.train_weights
-        bounds = np.cumsum(weights)[:-1] / sum(weights)
-        draws = np.zeros(len(weights), dtype=int)
-        for first in range(0, position, POSITIONS_AT_ONCE):
-            last = min(first + POSITIONS_AT_ONCE, position)
-            multiples = np.arange(first + 1, last + 1) * GOLDEN_RATIO
-            draws += np.bincount(np.searchsorted(bounds, multiples % 1), minlength=len(draws))
-        return draws.tolist()
 
     def _order(self, number: int, passes: int) -> Array:
         members = self._members[number]

@@ -114,7 +114,10 @@ def _backlog_today(
 
 
 def _rows_today(progress: Progress, config: Config, prompts: PromptSet) -> dict[int, int]:
-    """Return the row of each group that still has one. Format 1 did not store them."""
+    """Return the row of each group that still has one.
+
+    If the backlog does not know its rows, they follow from the order of today's data.
+    """
     backlog = progress.backlog
     if not backlog.prompts:
         order = Order(prompts, config.data, config.trainer, config.rollout.n, progress)

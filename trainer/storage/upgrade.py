@@ -19,6 +19,8 @@ from config.errors import UserError
 from trainer.storage.older_samples import as_episodes
 
 Record = dict[str, Any]
+GOLDEN_RATIO = (5**0.5 - 1) / 2
+POSITIONS_AT_ONCE = 2**20
 
 
 def _with_weight_version(checkpoint: Record) -> Record:
@@ -30,6 +32,19 @@ def _with_weight_version(checkpoint: Record) -> Record:
         newest = int(archive["weight_versions"].max(initial=0))
     progress.setdefault("weight_version", max(progress["step"], newest + 1))
     return checkpoint | {"progress": progress}
+
+
+def _with_mixture_draws(checkpoint: Record) -> Record:
+    """Count the rows that each data set of a mixture has given. The golden ratio chose the sets."""
+    if not (weights := checkpoint["config"]["data"].get("train_weights")):
+        return checkpoint
+    drawn = checkpoint["progress"]["prompts_drawn"]
+    bounds = np.cumsum(weights)[:-1] / sum(weights)
+    draws = np.zeros(len(weights), dtype=int)
+    for first in range(0, drawn, POSITIONS_AT_ONCE):
+        multiples = np.arange(first + 1, min(first + POSITIONS_AT_ONCE, drawn) + 1) * GOLDEN_RATIO
+        draws += np.bincount(np.searchsorted(bounds, multiples % 1), minlength=len(draws))
+    return checkpoint | {"progress": {"mixture_draws": draws.tolist()} | checkpoint["progress"]}
 
 
 def _with_algorithm_state(record: Record) -> Record:
@@ -48,7 +63,7 @@ STEPS: dict[str, list[Callable[[Record], Record]]] = {
     "checkpoint": [
         _with_weight_version,  # Format 2 also adds the digests of the inputs, and the paused rows.
         _adding(),  # Format 3 gives the buffer's tokens a file of their own.
-        _adding(),  # Format 4 marks dithered weights, and counts the draws of a mixture.
+        _with_mixture_draws,  # Format 4 also marks dithered weights.
         lambda record: record | {"progress": _with_algorithm_state(record["progress"])},
         _adding(),  # Format 6 adds what fp16 needs, and the places of several environments.
         _adding(),  # Format 7 adds the engine's likeliest tokens to the buffer.

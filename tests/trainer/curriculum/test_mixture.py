@@ -1,6 +1,7 @@
 """A mixture has its exact shares in every batch, and no resume repeats or skips a row."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from tests.support.launches import (
 from trainer.curriculum.order import Order
 from trainer.run.launch import launch
 from trainer.storage.checkpoint import Progress
+from trainer.storage.upgrade import upgraded
 
 DATA_SETS = np.repeat([0, 1, 2], [60, 30, 30])
 
@@ -87,11 +89,15 @@ OF_FORMAT_3 = [
 ]
 
 
-def test_a_checkpoint_of_format_3_goes_on_twice_without_repeating_or_skipping_a_row():
+@pytest.mark.parametrize("first_weights", [[2, 1, 1], [1, 4, 1]])
+def test_a_checkpoint_of_format_3_goes_on_twice_without_repeating_or_skipping_a_row(first_weights):
     rows = list(OF_FORMAT_3)
     assert np.bincount(DATA_SETS[rows]).tolist() != [12, 6, 6]
-    progress = Progress(3, len(rows))
-    for weights, count in (([2, 1, 1], 16), ([1, 1, 2], 200)):
+    stored = {"format": 3, "config": {"data": {"train_weights": [2, 1, 1]}}}
+    stored["progress"] = {"step": 3, "prompts_drawn": len(rows), "backlog": {}}
+    record = upgraded("checkpoint", json.dumps(stored).encode(), Path("checkpoint.json"))
+    progress = Progress.of(record["progress"])
+    for weights, count in ((first_weights, 16), ([1, 1, 2], 200)):
         order = order_of(weights, progress)
         rows += take(order, count)
         progress = Progress(**order.state_dict())
