@@ -47,7 +47,7 @@ class Comparison:
         histories = {job: read(job) for job in jobs if _is_run(job) or not is_evaluation(job)}
         evaluations = {job: Evaluation.of(job) for job in jobs if is_evaluation(job)}
         runs = [
-            Subject.of(folder, history.settings, history.forked_at)
+            Subject.of(folder, history.settings, history.forked_at, history.last_step)
             for folder, history in histories.items()
         ]
         curves = named_curves(runs) if runs else {}

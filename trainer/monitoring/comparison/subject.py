@@ -39,9 +39,14 @@ class Subject:
     """The step at which it has left another run."""
 
     @staticmethod
-    def of(folder: Path, settings: dict[str, Any], first_step: int = 0) -> "Subject":
-        """Read a folder's record of its starts."""
-        starts = read_provenance(folder)
+    def of(
+        folder: Path, settings: dict[str, Any], first_step: int = 0, last_step: int = 0
+    ) -> "Subject":
+        """Read a folder's record of its starts, without a resume that has taken no step."""
+        recorded = read_provenance(folder)
+        starts = [one for one in recorded if one.step <= first_step or one.step < last_step]
+        if starts and len(starts) < len(recorded):  # The folder's settings are that resume's too.
+            settings = stored_settings(starts[-1].config)
         # Only a fork's first checkpoint is another run's. Any later one is its own.
         first = stored_settings(starts[0].config) if starts and first_step else settings
         origin = first.get(FORK_KEY) if first_step else None

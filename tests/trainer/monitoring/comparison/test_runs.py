@@ -4,6 +4,8 @@ from tests.support.comparisons import REWARD, record, recorded_run
 from tests.support.launches import ACTOR, MODEL
 from tests.support.runs import write_run
 from trainer.monitoring.comparison.compare import Comparison
+from trainer.monitoring.metrics_file import append_line
+from trainer.storage.run_folder import RunFolder
 
 LR = f"{ACTOR}.optim.lr"
 
@@ -62,6 +64,7 @@ def test_seeds_become_one_curve_unless_more_differs(tmp_path):
     repeated = recorded_run(tmp_path / "repeated", f"{LR}=0.1", "trainer.seed=1")
     resumed = recorded_run(tmp_path / "resumed", f"{LR}=0.1", "trainer.seed=4", code="score = 0")
     record(resumed, [f"{LR}=0.1", "trainer.seed=4"], "score = 1\n", step=7)
+    append_line(resumed / "metrics.jsonl", 8, {"loss": 1})
     for other in (edited, repeated, resumed):
         comparison = Comparison.of([runs[0], other])
         assert len(comparison.curves) == 2 and not comparison.band
@@ -70,6 +73,17 @@ def test_seeds_become_one_curve_unless_more_differs(tmp_path):
         == "After step 7, seed=4 changed_at=7 has changed: code (score.py)."
     )
     assert "After step 7" in comparison.section() and "-score = 0" in comparison.section()
+
+
+def test_a_resume_counts_only_once_it_has_taken_a_step(tmp_path):
+    runs = [recorded_run(tmp_path / name, steps={7: {"loss": 1}}) for name in "ab"]
+    before = Comparison.of(runs).headlines()
+    changed = [f"{LR}=0.1", f"trainer.default_local_dir={runs[1]}"]
+    with RunFolder(record(runs[1], changed, "score = 2\n", step=7)) as folder:
+        folder.rewind(7, "run0")
+    assert Comparison.of(runs).headlines() == before
+    append_line(folder.metrics, 8, {"loss": 1})
+    assert all("code (score.py)" in line and LR in line for line in Comparison.of(runs).headlines())
 
 
 def test_names_stay_short_and_unique(tmp_path):
