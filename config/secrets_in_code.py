@@ -24,10 +24,15 @@ COLLECTION = re.compile(
 ITEM = re.compile(r"""(["'])([^"'\n]*)\1(\s*:)?""")
 PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*")
 SCHEME = re.compile(r"^(Bearer|Basic|Token) ")
+# These are the characters of hexadecimal and of both kinds of base64.
+LONG_WORD = re.compile(r"[A-Za-z0-9+/_-]{32,}")
+LONG_RUN = re.compile(r"[A-Za-z0-9]{16,}")
+PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|[0-9]+")
+LONGEST_RANDOM_PIECE = 3.5
 
 
 def code_without_secrets(text: str, is_python: bool) -> str:
-    """Return a file's text without known secrets, and without values that are named as one."""
+    """Return a file's text without known secrets, values named as one, and long random words."""
     named = [(found[1], found[2], found.span(2)) for found in LITERAL.finditer(text)]
     for found in COLLECTION.finditer(text):
         items = ITEM.finditer(text, *found.span(2))
@@ -42,7 +47,18 @@ def code_without_secrets(text: str, is_python: bool) -> str:
         if start >= position:
             kept += [text[position:start], HIDDEN]
         position = max(position, end)
-    return redacted(PRIVATE_KEY.sub(HIDDEN, "".join([*kept, text[position:]])))
+    text = redacted(PRIVATE_KEY.sub(HIDDEN, "".join([*kept, text[position:]])))
+    return LONG_WORD.sub(lambda word: HIDDEN if _looks_random(word[0]) else word[0], text)
+
+
+def _looks_random(word: str) -> bool:
+    """Return whether a long run of letters and digits in a word falls into short pieces.
+
+    A name such as Qwen2ForCausalLM consists of words and numbers. In random text, the case changes
+    or a number begins about every second character.
+    """
+    runs = LONG_RUN.findall(word)
+    return any(len(run) / len(PIECE.findall(run)) <= LONGEST_RANDOM_PIECE for run in runs)
 
 
 def _is_credential(name: str, value: str) -> bool:

@@ -106,10 +106,29 @@ def test_a_credential_in_code_is_hidden_and_not_remembered(line):
     assert "zq81" not in hidden and "<hidden>" in hidden and "zq81xw77" not in remembered()
 
 
+@pytest.mark.parametrize("line", ['x = "@"', "call('@', 1)", "judge: @", "# Use @ here.", "X=@"])
+@pytest.mark.parametrize(
+    "key",
+    [
+        "8f3kQ9zLm2Xv7RtB1nWc5YhJ0pDs4GaE6uKi8oTq",
+        "9c1185a5c5e9fc54612808977ee8f548",
+        "wJalrXUtnFEMI/K7MDENG+bPxRfiCYz3Lq8vTn2Hd",
+    ],
+)
+def test_a_long_random_word_is_hidden_under_any_name(line, key):
+    hidden = code_without_secrets(line.replace("@", key), is_python=True)
+    assert hidden == line.replace("@", "<hidden>")
+
+
 def test_ordinary_code_stays_as_it_is():
     code = (
         'best = max(rows, key=score_of_the_whole_row)\nkey = "answer"\ntoken = tokens[0]\n'
         'eos_token = "<|im_end|>"\nmax_tokens = 100000\napi_key = os.environ["OPENAI_API_KEY"]\n'
+        'model = "meta-llama/Llama-4-Maverick-17B-128E-Instruct-FP8"\n'
+        'kind = "Qwen2_5_VLForConditionalGeneration"\nfile = "runs/gsm8k_20250101T120000Z/best"\n'
+        'letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"\n'
+        'pattern = r"<answer>([A-Za-z0-9+/_-]{1,40})</answer>|####(-?[0-9.,]+)"\n'
+        'prompt = "Think step by step, and then give 1 number between the answer tags."\n'
     )
     assert code_without_secrets(code, is_python=True) == code
     assert code_without_secrets("password: swordfish", is_python=False) == "password: <hidden>"
