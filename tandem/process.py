@@ -36,7 +36,7 @@ def run_command(
     """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise UserError("callbacks must be a list of functions, each of which takes a step.")
-    child = _Command(callbacks)
+    child = _Command(callbacks, trains=command not in ("evaluate", "report"))
     try:
         child.channel.send((command, arguments, bool(callbacks)))
         child.serve()
@@ -113,20 +113,19 @@ class CommandProcess(Child, ABC):
 class _Command(CommandProcess):
     """The process of a command, which may call back after each step."""
 
-    def __init__(self, callbacks: Sequence[Callback]) -> None:
+    def __init__(self, callbacks: Sequence[Callback], trains: bool) -> None:
         super().__init__("trainer.python_call")
         self.outcome: tuple[str, Any] | None = None
         self.callback_error: BaseException | None = None
         self._callbacks = callbacks
+        self._trains = trains
 
     def stop(self) -> None:
         """Have the run save and stop. A second interruption ends it without saving."""
         self._callbacks = ()
         self.process.send_signal(signal.SIGTERM)
-        print(
-            "Stopping after this step, with a checkpoint. Interrupt again to stop at once.",
-            flush=True,
-        )
+        when = " after this step, with a checkpoint" if self._trains else ""
+        print(f"Stopping{when}. Interrupt again to stop at once.", flush=True)
         try:
             self.serve()
         except KeyboardInterrupt:

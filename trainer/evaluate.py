@@ -43,9 +43,10 @@ def main(arguments: list[str]) -> None:
         from trainer.run.evaluation import evaluate
 
     out = options.out or Path("runs", time.strftime("evaluation-%Y%m%d-%H%M%S"))
+    is_sweep = len(jobs) > 1
     with filtered_output():
         for number, config in enumerate(jobs):
-            evaluate(config, out / str(number) if len(jobs) > 1 else out, options.right_from)
+            evaluate(config, out / str(number) if is_sweep else out, options.right_from, is_sweep)
 
 
 def _problems(config: Config) -> Iterator[str]:

@@ -198,9 +198,11 @@ def stock_replies(model, folder):
 
 
 def test_an_evaluation_of_the_run_folder_agrees_with_stock_transformers(run, tmp_path, capsys):
+    (tmp_path / "samples.jsonl").write_text('{"output": "interrup')
     evaluate.main(
         [*run.line, f"{MODEL}.path={run.folder}/run", "--out", str(tmp_path), "--right-from=0.3"]
     )
+    assert (tmp_path / "attempt_1/samples.jsonl").read_text() == '{"output": "interrup'
     samples = read_lines(tmp_path / "samples.jsonl")
     model = run.folder / "run/global_step_4/actor/huggingface"
     assert [one["output"] for one in samples] == list(stock_replies(stock_model(model), model))
@@ -219,6 +221,7 @@ def test_an_evaluation_of_the_run_folder_agrees_with_stock_transformers(run, tmp
     assert trained.data["validation"] == evaluated.data["validation"]
     for overrides, problem in (
         (["--out", str(tmp_path)], "holds an evaluation already"),
+        (["--out", f"{run.folder}/run"], "holds a training run"),
         ([f"{ROLLOUT}.val_kwargs.n=4"], "would be the same"),
         (["data.val_files=null"], "nothing to validate on"),
         (
@@ -228,6 +231,25 @@ def test_an_evaluation_of_the_run_folder_agrees_with_stock_transformers(run, tmp
     ):
         with pytest.raises(UserError, match=problem):
             evaluate.main([*run.line, "--out", str(tmp_path / "other"), *overrides])
+
+
+def test_an_interrupted_sweep_of_evaluations_goes_on(run, tmp_path, monkeypatch):
+    measured = []
+
+    def measure(config, *_):
+        measured.append(config.trainer.seed)
+        if len(measured) == 2:
+            raise KeyboardInterrupt
+        return {}
+
+    monkeypatch.setattr("trainer.run.evaluation._measure", measure)
+    line = ["-m", *run.line, f"--out={tmp_path}"]
+    with pytest.raises(KeyboardInterrupt):
+        evaluate.main([*line, "trainer.seed=1,2"])
+    evaluate.main([*line, "trainer.seed=1,2"])
+    assert measured == [1, 2, 2]
+    with pytest.raises(UserError, match="holds an evaluation already"):
+        evaluate.main([*line, "trainer.seed=3,4"])
 
 
 def test_pass_at_k_over_parts_and_workers_with_failed_reward_calls(

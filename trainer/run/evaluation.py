@@ -2,22 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from config.errors import RunError, UserError, one_line, printable
+from config.errors import RunError, one_line, printable
 from config.log import log
 from config.schema import ACTOR, ACTOR_ROLE, MODE, ROLLOUT, Config
 from config.show import without_secrets
 from trainer.algorithms.registry import roles_of
-from trainer.checks.inputs import start_reward_clients
+from trainer.checks.inputs import RewardClients, start_reward_clients
 from trainer.checks.preflight import checked_inputs
 from trainer.cluster.generator import Generator
 from trainer.cluster.start import start_workers
 from trainer.cluster.stop_signals import StopSignals
 from trainer.console.bars import bar
+from trainer.data.mixed_rows import MixedRows
 from trainer.episodes.environment import Environment, reward_role_names, start_environments
 from trainer.episodes.failed_episodes import KIND, UNSAMPLED
 from trainer.evaluation.pass_at_k import are_right, pass_at_k, sizes_of_k
@@ -29,10 +31,17 @@ from trainer.monitoring.meter import Meter
 from trainer.plugins import with_plugins
 from trainer.run.provenance import ProvenanceRecorder
 from trainer.storage.atomic import write_atomically
-from trainer.storage.evaluation_folder import RESULTS, SAMPLES, content_ids
+from trainer.storage.evaluation_folder import (
+    RESULTS,
+    SAMPLES,
+    content_ids,
+    evaluating_into,
+    require_free,
+)
 from trainer.storage.job_paths import with_persistent_paths
+from trainer.storage.provenance import Provenance, read_provenance
 from trainer.storage.resume import fingerprint
-from trainer.storage.upgrade import record_text
+from trainer.storage.upgrade import read_record, record_text
 
 # Each part is written before the next begins. A smaller one would leave the engines idle more
 # often.
@@ -43,11 +52,41 @@ Outcome = tuple[bool, bool, bool]
 """An outcome says whether a sample was right, was cut at the length limit, and has failed."""
 
 
-def evaluate(config: Config, out: Path, right_from: float) -> None:
+def evaluate(config: Config, out: Path, right_from: float, is_in_sweep: bool = False) -> None:
     """Evaluate into the folder `out`.
 
-    A sample is right if its `acc`, or else its score, is at least `right_from`.
+    A sample is right if its `acc`, or else its score, is at least `right_from`. A sweep that is
+    started again passes over the jobs that it has finished.
     """
+    config = with_plugins(with_persistent_paths(_for_evaluation(config, out)))
+    out = config.trainer.run_folder
+    if not is_in_sweep:
+        require_free(out)
+    provenance = ProvenanceRecorder(config)
+    with StopSignals().handled(), start_reward_clients(config) as reward_clients:
+        config, _, rows = checked_inputs(config, reward_clients)
+        # This downloads each once, and not on every rank.
+        folders = {name: role.folder() for name, role in roles_of(config).items()}
+        splits, weights = {"validation": rows}, {ACTOR_ROLE: fingerprint(folders[ACTOR_ROLE])}
+        if is_in_sweep and _has_results(out, provenance.start(config, splits, weights), right_from):
+            log.info("This evaluation has finished. Its results are in %s", out)
+            return
+        with evaluating_into(out):
+            sources = _measure(config, rows, reward_clients, right_from)
+            _print(sources, config)
+            record = {
+                "model": str(folders[ACTOR_ROLE]),
+                "right_from": right_from,
+                "sources": sources,
+                "config": without_secrets(config),
+            }
+            provenance.write(out, config, splits, weights)
+            write_atomically(out / RESULTS, record_text("evaluation", record, indent=2))
+    log.info("%s and %s are in %s", RESULTS, SAMPLES, out)
+
+
+def _for_evaluation(config: Config, out: Path) -> Config:
+    """Return the config without what only training needs."""
     engine_only: dict[str, Any] = {
         "trainer.default_local_dir": str(out),
         # An algorithm that needs no scores would let rows without a ground truth pass, and score 0.
@@ -58,45 +97,39 @@ def evaluate(config: Config, out: Path, right_from: float) -> None:
         f"{ROLLOUT}.nnodes": 0,
     }
     # A reward model takes turns with the engine, as it does when a training run validates.
-    declare_roles = roles_of if reward_role_names(config) else None
-    if not declare_roles:
+    if not reward_role_names(config):
         utilization = config.value(GPU_MEMORY_UTILIZATION) or ENGINE_ONLY_UTILIZATION
         engine_only |= {f"{ROLLOUT}.free_cache_engine": False, GPU_MEMORY_UTILIZATION: utilization}
-    config = with_plugins(with_persistent_paths(config.with_values(engine_only)))
+    return config.with_values(engine_only)
+
+
+def _has_results(out: Path, start: Provenance | None, right_from: float) -> bool:
+    """Return whether this very evaluation has finished in the folder."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        results = read_record("evaluation", out / RESULTS)
+        return results["right_from"] == right_from and read_provenance(out) == [start]
+    return False
+
+
+def _measure(
+    config: Config, rows: MixedRows, reward_clients: RewardClients, right_from: float
+) -> dict[str, Any]:
+    """Start the workers, write every sample, and return the results of each data source."""
     out = config.trainer.run_folder
-    if (out / SAMPLES).exists():
-        raise UserError(f"{out} holds an evaluation already. Name another folder with --out.")
-    provenance = ProvenanceRecorder(config)
-    with StopSignals().handled(), start_reward_clients(config) as reward_clients:
-        config, _, rows = checked_inputs(config, reward_clients)
-        # This downloads each once, and not on every rank.
-        folders = {name: role.folder() for name, role in roles_of(config).items()}
-        weights = {ACTOR_ROLE: fingerprint(folders[ACTOR_ROLE])}
-        with start_workers(config, declare_roles, out / "logs") as workers:
-            assert workers.generator
-            environments = start_environments(workers, rows, reward_clients)
-            at_once = SAMPLES_PER_WORKER * workers.group.world_size
-            describer = Describer(rows, config)
-            sources: dict[str, Any] = {}
-            for environment in held_out(environments, rows, config).values():
-                found = _sample(
-                    workers.generator, environment, describer, at_once, out / SAMPLES, right_from
-                )
-                n = environment.group_size
-                sources |= {source: _results(outcomes, n) for source, outcomes in found.items()}
-    print(printable("\n".join(line for pair in sources.items() for line in _lines(*pair))))
-    if config.environments:
-        mean = np.mean([own["metrics"]["accuracy"]["value"] for own in sources.values()])
-        print(f"The mean accuracy of the environments is {mean:.1%}.")
-    record = {
-        "model": str(folders[ACTOR_ROLE]),
-        "right_from": right_from,
-        "sources": sources,
-        "config": without_secrets(config),
-    }
-    provenance.write(out, config, {"validation": rows}, weights)
-    write_atomically(out / RESULTS, record_text("evaluation", record, indent=2))
-    log.info("%s and %s are in %s", RESULTS, SAMPLES, out)
+    declare_roles = roles_of if reward_role_names(config) else None
+    sources: dict[str, Any] = {}
+    with start_workers(config, declare_roles, out / "logs") as workers:
+        assert workers.generator
+        environments = start_environments(workers, rows, reward_clients)
+        at_once = SAMPLES_PER_WORKER * workers.group.world_size
+        describer = Describer(rows, config)
+        for environment in held_out(environments, rows, config).values():
+            found = _sample(
+                workers.generator, environment, describer, at_once, out / SAMPLES, right_from
+            )
+            n = environment.group_size
+            sources |= {source: _results(outcomes, n) for source, outcomes in found.items()}
+    return sources
 
 
 def _sample(
@@ -126,8 +159,7 @@ def _sample(
                 write_lines(rows, file, "a")
             except OSError as error:
                 raise RunError(
-                    f"{file} cannot be written ({error.strerror}). Make room, remove that file, "
-                    "and start again."
+                    f"{file} cannot be written ({error.strerror}). Make room, and start again."
                 ) from None
             unplayed = {row["row"] for row in rows if row.get(KIND) == UNSAMPLED}
             for row in rows:
@@ -149,6 +181,13 @@ def _results(outcomes: list[Outcome], n: int) -> dict[str, Any]:
         "failed_samples": int(has_failed.sum()),
         "metrics": {name: pass_at_k(right.sum(1), n, k)._asdict() for k, name in names.items()},
     }
+
+
+def _print(sources: dict[str, Any], config: Config) -> None:
+    print(printable("\n".join(line for pair in sources.items() for line in _lines(*pair))))
+    if config.environments:
+        mean = np.mean([own["metrics"]["accuracy"]["value"] for own in sources.values()])
+        print(f"The mean accuracy of the environments is {mean:.1%}.")
 
 
 def _lines(source: str, results: dict[str, Any]) -> Iterator[str]:

@@ -38,6 +38,22 @@ class ProvenanceRecorder:
             self._commits = commits(files.values())
             self._code = CodeCopy(files)
 
+    def start(
+        self, config: Config, splits: dict[str, MixedRows], weights: dict[str, str], step: int = 0
+    ) -> Provenance | None:
+        """Return the record of this start, or None if the code could not be read."""
+        if not self._code:
+            return None
+        return Provenance(
+            step,
+            self._code.without_secrets(),
+            dict(_data(splits)),
+            weights,
+            self._commits,
+            packages(),
+            json.loads(json.dumps(without_secrets(config))),
+        )
+
     def write(
         self,
         folder: Path,
@@ -49,16 +65,7 @@ class ProvenanceRecorder:
     ) -> None:
         """Add this start to the folder's record, unless it equals the one before."""
         with _only_warning():
-            if self._code:
-                start = Provenance(
-                    step,
-                    self._code.without_secrets(),
-                    dict(_data(splits)),
-                    weights,
-                    self._commits,
-                    packages(),
-                    json.loads(json.dumps(without_secrets(config))),
-                )
+            if start := self.start(config, splits, weights, step):
                 _add(folder, start, read_provenance(folder) if is_continued else [])
                 return
         # An earlier record would pass for that of the steps to come.

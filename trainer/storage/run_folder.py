@@ -4,12 +4,10 @@ Whatever a new start would replace is moved aside, and never deleted.
 """
 
 import dataclasses
-import fcntl
 import json
 import math
 import os
 import shutil
-import socket
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,15 +20,10 @@ from config.show import without_secrets
 from tandem_internal.paths import MODEL_FOLDER, by_step
 from trainer.storage.atomic import write_atomically
 from trainer.storage.checkpoint import LATEST
+from trainer.storage.folder_lock import lock_folder, refuse_links
 from trainer.storage.frames import move_tail, surplus_from
 from trainer.storage.provenance import PROVENANCE
-from trainer.storage.shared_outputs import (
-    LOCK,
-    Owner,
-    new_attempt_folder,
-    own_dump_folder,
-    own_folder,
-)
+from trainer.storage.shared_outputs import Owner, new_attempt_folder, own_dump_folder, own_folder
 from trainer.storage.upgrade import read_record, record_text
 
 BEST = "best_step_"
@@ -89,26 +82,11 @@ class RunFolder:
 
     def __enter__(self) -> Self:
         self.logs.mkdir(parents=True, exist_ok=True)
-        self._refuse_links()
-        self._lock = (self.path / LOCK).open("a+")
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._lock.close()
-            raise UserError(
-                f"{self.path} is in use by {(self.path / LOCK).read_text() or 'another job'}. Wait "
-                "for it, or give this run a trainer.default_local_dir or trainer.experiment_name "
-                "of its own."
-            ) from None
-        except OSError as error:
-            log.warning(
-                "warning: %s cannot be locked (%s). Start no second job in it.",
-                self.path,
-                error.strerror,
-            )
-        self._lock.truncate(0)
-        holder = f"process {os.getpid()} on {socket.gethostname()}"
-        print(holder, end="", file=self._lock, flush=True)
+        refuse_links([self.metrics, self.path / GROUP_LOG, *self.logs.iterdir()])
+        self._lock = lock_folder(
+            self.path,
+            "give this run a trainer.default_local_dir or trainer.experiment_name of its own",
+        )
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -169,15 +147,6 @@ class RunFolder:
             ) from None
         self._choose_dump_folders(Owner(run_id, self.path), last)
         self._choose_trace_folder(Owner(run_id, self.path))
-
-    def _refuse_links(self) -> None:
-        """Raise if a file that is written in place is a link, as in someone else's folder."""
-        for file in (self.path / LOCK, self.metrics, self.path / GROUP_LOG, *self.logs.iterdir()):
-            if file.is_symlink() and not file.is_dir():
-                raise UserError(
-                    f"{file} is a link, and the run would write to {file.resolve()}. Replace it "
-                    "with a copy."
-                )
 
     def _remove_leftovers(self) -> None:
         for folder in (self.path, *(self.path / kind for kind in STEP_FILES)):
