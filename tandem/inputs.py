@@ -1,30 +1,26 @@
 """Turn a call's Python objects into what a command takes: files, and overrides that name them."""
 
 import base64
-import dis
-import hashlib
-import inspect
 import io
 import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 from tandem.environment import Data, Environment
 from tandem.errors import UserError
 from tandem.pickling import pickled
-from tandem.sources import UNAVAILABLE, source_of
-from tandem_internal.paths import ENVIRONMENT_NAME, SOURCE_MARK
+from tandem.sources import source_of
+from tandem_internal.paths import DIGEST_MARK, ENVIRONMENT_NAME, SOURCE_MARK
 
 Settings = Sequence[str] | Mapping[str, Any] | str | os.PathLike[str]
 """A list of overrides and flags, a dict with nested or dotted keys, or the path of a YAML file."""
 # A resume compares only the first line, since a pickle differs from one process to the next.
-LOADER = """# tandem source digest: {digest}
+LOADER = """{digest}
 {source}
 import base64, pickle, sys
 sys.path += [folder for folder in {path!r} if folder not in sys.path]
@@ -144,11 +140,9 @@ class Inputs:
         """Write a Python file that defines these objects when it is imported."""
         code = base64.b64encode(pickled(objects, name)).decode()
         path = [str(Path(folder).absolute()) for folder in sys.path]
-        digest, source = _source_digest(objects.values()), source_of(objects)
-        if UNAVAILABLE in source:
-            source += f"\n# The digest of the compiled code is {digest}.\n"
+        text, digest = source_of(objects)
         loader = LOADER.format(
-            digest=digest, source=SOURCE_MARK + json.dumps(source), path=path, code=code
+            digest=DIGEST_MARK + digest, source=SOURCE_MARK + json.dumps(text), path=path, code=code
         )
         (file := self._folder / f"{name}.py").write_text(loader, encoding="utf-8")
         return file
@@ -173,55 +167,6 @@ def _written(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_written, value))}]"
     return _quoted(value) if isinstance(value, str) else json.dumps(value)
-
-
-def _source_digest(objects: Iterable[Any]) -> str:
-    """Return a digest of the functions' code, and of the plain values that they refer to."""
-    parts = []
-    for value in objects:
-        function = getattr(value, "func", value)
-        owner = (
-            function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
-        )
-        for method in filter(
-            inspect.isfunction,
-            vars(owner).values() if inspect.isclass(owner) else [getattr(owner, "__func__", owner)],
-        ):
-            referred = inspect.getclosurevars(method)
-            inner = [
-                name for name in _inner_globals(method.__code__) if name not in referred.globals
-            ]
-            values = [
-                *referred.nonlocals.values(),
-                *referred.globals.values(),
-                *(method.__defaults__ or ()),
-                *map(method.__globals__.get, inner),
-            ]
-            parts += [
-                _code_text(method.__code__),
-                *(repr(one) for one in values if isinstance(one, int | float | str)),
-            ]
-    return hashlib.blake2b("\0".join(parts).encode(errors="replace"), digest_size=16).hexdigest()
-
-
-def _inner_globals(code: CodeType) -> Iterator[str]:
-    """Yield the globals of comprehensions and inner functions, which `getclosurevars` misses."""
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            instructions = dis.get_instructions(inner)
-            yield from (one.argval for one in instructions if one.opname == "LOAD_GLOBAL")
-            yield from _inner_globals(inner)
-
-
-def _code_text(code: CodeType) -> str:
-    """Return what code does, without the file and lines that change when a cell is run again."""
-    constants = (
-        _code_text(one)
-        if isinstance(one, CodeType)
-        else repr(sorted(map(repr, one)) if isinstance(one, frozenset) else one)
-        for one in code.co_consts
-    )
-    return f"{code.co_code.hex()} {code.co_names} {' '.join(constants)}"
 
 
 def _rows_of(name: str, data: Data) -> Iterable[Any]:

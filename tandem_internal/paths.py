@@ -14,6 +14,8 @@ SHADOWABLE_PACKAGES = ("config", "reward", "rollout", "trainer", "workers")
 """Those of them whose names a user's own modules may have too."""
 MODEL_FOLDER = Path("actor", "huggingface")
 """The folder of the Hugging Face model, relative to a checkpoint."""
+DIGEST_MARK = "# tandem source digest: "
+"""It begins a file of pickled functions. The rest of that line is their digest."""
 SOURCE_MARK = "# tandem source: "
 """In a file of pickled functions, it begins the line that has their source, as JSON."""
 # A Unix socket's path holds 107 bytes, and Ray adds about 70 to its temporary folder.

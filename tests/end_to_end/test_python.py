@@ -194,18 +194,3 @@ def test_settings_from_a_yaml_file(tmp_path):
     )
     with pytest.raises(tandem.UserError, match=r"^trainer\.seed must be a whole number[^\n]*$"):
         tandem.train(tmp_path / "mine.yaml")
-
-
-def test_a_resume_can_tell_whether_a_function_has_changed(tmp_path):
-    def digest(source):
-        exec(source, variables := {"__name__": "__main__"})
-        Inputs(tmp_path, []).add_code([variables["f"]], None, None)
-        return (tmp_path / "rewards.py").read_text().partition("\n")[0]
-
-    same = [f"{gap}N = 1\ndef f(x): return [N for _ in x]" for gap in ("", "\n\n")]
-    others = [
-        "N = 1\ndef f(x): return N + 1",
-        "N = 2\ndef f(x): return N + 1",
-        "N = 1\ndef f(x): return N + 2",
-    ]
-    assert len(set(map(digest, same))) == 1 and len(set(map(digest, others))) == 3

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from config.errors import UserError
 from config.key_kinds import CODE_KEYS, OPERATIONAL
 from config.key_patterns import matches
-from config.log import log
+from config.log import log, warn_once
 from config.schema import Config
 from config.schema.environments import key_in, split_key
 from config.show import stored_settings, without_secrets
-from trainer.run.digests import TRAINING_DATA, hidden_digests
+from trainer.run.digests import OF_FUNCTIONS, TRAINING_DATA, hidden_digests
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.resume import START_OVER
 
@@ -56,6 +56,13 @@ def changes_since(checkpoint: Checkpoint, config: Config, inputs: dict[str, str]
     for name in sorted(digests.keys() & record.inputs.keys()):
         if digests[name] == record.inputs[name]:
             changes.pop(name, None)  # The same value is only written in another way.
+        elif OF_FUNCTIONS in digests[name] and OF_FUNCTIONS not in record.inputs[name]:
+            warn_once(
+                name,
+                "warning: The checkpoint has another kind of digest for %s, so it cannot tell "
+                "whether your functions have changed.",
+                name.replace("the file of ", ""),
+            )
         else:
             changes.setdefault(
                 name, "its value" if name in now else f"{record.inputs[name]} -> {digests[name]}"

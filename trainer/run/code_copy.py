@@ -6,7 +6,7 @@ from pathlib import Path
 
 from config.secrets import redacted
 from config.secrets_in_code import code_without_secrets
-from tandem_internal.paths import SOURCE_MARK
+from tandem_internal.paths import DIGEST_MARK, SOURCE_MARK
 from tandem_internal.private_files import is_private, slow_digest
 from trainer.storage.provenance import CodeFile
 
@@ -51,7 +51,7 @@ def _content_of(path: Path) -> bytes:
     except OSError as error:
         return f"This file could not be read ({error.strerror}).".encode()
     _, mark, rest = content.partition(f"\n{SOURCE_MARK}".encode())
-    if mark and content.startswith(b"# tandem source digest:"):
+    if mark and content.startswith(DIGEST_MARK.encode()):
         return json.loads(rest.partition(b"\n")[0]).encode(errors="replace")
     return content
 

@@ -9,12 +9,15 @@ from config.schema import ROLLOUT, Config
 from config.schema.environments import key_in
 from config.secrets import HIDDEN, PLACEHOLDER, is_secret_name, unresolved
 from config.show import all_settings, flattened, without_secrets
+from tandem_internal.paths import DIGEST_MARK
 from trainer.data.harbor_tasks import folder_digest
 from trainer.data.mixed_rows import MixedRows
 from trainer.data.prompts import PromptSet
 from trainer.run.user_files import modules_in, scripts_in
 
 TRAINING_DATA = "the training data"
+OF_FUNCTIONS = "Python functions with the "
+"""It begins the digest of functions that were given to the package `tandem`."""
 
 
 def input_digests(config: Config, training: MixedRows, validation: MixedRows) -> dict[str, str]:
@@ -34,7 +37,7 @@ def _own_digests(config: Config, training: PromptSet, validation: PromptSet) -> 
         names = config.value(key) if isinstance(config.value(key), list) else [config.value(key)]
         names = [name.rpartition(":")[0] for name in names] if key == "reward.functions" else names
         if files := [file for name in names if (file := Path(name or "").expanduser()).is_file()]:
-            digests[f"the file of {key}"] = _digest(b"".join(map(_code_in, files)))
+            digests[f"the file of {key}"] = _code_digest(files)
     for key in filter(config.value, FOLDER_KEYS):
         digests[f"the folder of {key}"] = folder_digest(Path(config.value(key)).expanduser())
     if scripts := scripts_in(config.rollout.agent.command or ""):
@@ -43,7 +46,7 @@ def _own_digests(config: Config, training: PromptSet, validation: PromptSet) -> 
         )
     if local := config.rollout.agent.verifiers.local_path:
         files = [local] if local.is_file() else modules_in(local)
-        digests["the code of the verifiers environment"] = _digest(b"".join(map(_code_in, files)))
+        digests["the code of the verifiers environment"] = _code_digest(files)
     # The key's value is not compared, since its paths may move.
     if functions := config.reward.functions:
         digests["the names in reward.functions"] = ", ".join(
@@ -76,12 +79,12 @@ def _digest(content: bytes) -> str:
     return f"digest {hashlib.blake2b(content, digest_size=6).hexdigest()}"
 
 
-def _code_in(file: Path) -> bytes:
-    """Return a file's content, or the digest of the functions that `tandem` has put in it."""
-    content = file.read_bytes()
-    return (
-        content.partition(b"\n")[0] if content.startswith(b"# tandem source digest:") else content
-    )
+def _code_digest(files: list[Path]) -> str:
+    """Return a digest of the files, or of the functions that `tandem` has pickled in them."""
+    content = b"".join(file.read_bytes() for file in files)
+    if content.startswith(DIGEST_MARK.encode()):
+        return OF_FUNCTIONS + _digest(content.partition(b"\n")[0])
+    return _digest(content)
 
 
 def _data_digest(rows: PromptSet) -> str:

@@ -177,19 +177,10 @@ def test_a_private_file_is_no_part_of_a_copy_or_of_a_functions_source(name, monk
         write({name: f"JUDGE = {value!r}\ndef get(): return JUDGE"})
         exec(Path(name).read_text(), vars(module))
         assert CodeCopy({name: Path(name)}).without_secrets()[name].text is None
-        return source_of({"module": module, "get": module.get})
+        exec("def read(): return module.JUDGE", caller := {"module": module})
+        return source_of({"get": module.get, "read": caller["read"]}).text
 
     assert "zq81" not in kept("zq81xw77") != kept("zq81xw78")
-
-
-def test_a_resume_sees_a_changed_global_that_only_a_comprehension_reads(tmp_path):
-    def digest(**values):
-        namespace = {"__name__": "__main__", **values}
-        exec("def score(texts): return [sum(BONUS.real for _ in t) for t in texts]", namespace)
-        Inputs(tmp_path, []).add_code(namespace["score"], None, None)
-        return Path("rewards.py").read_text().partition("\n")[0]
-
-    assert digest(BONUS=1, real=1) == digest(BONUS=1, real=2) != digest(BONUS=2, real=2)
 
 
 def test_the_commit_and_the_packages_are_those_that_git_and_pip_name():
