@@ -31,9 +31,9 @@ class Mixture:
                 )
         self._weights = _as_whole_numbers(config.train_weights)
         self._config = config
+        turns, _ = self._turns(start.prompts_drawn, 0)
         # Each data set goes on after the rows that it has given, even if the weights have changed.
         given = start.mixture_draws
-        turns, _ = self._turns(start.prompts_drawn, 0)
         self._lead = given - turns if len(given) == len(turns) else np.zeros_like(turns)
         """How many more rows each data set has given than it has had turns."""
 
