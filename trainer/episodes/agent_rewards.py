@@ -43,7 +43,8 @@ class AgentRewards:
             for row, trace in enumerate(batch.traces)
             if trace.reward is not None
         }
-        self._agent_gives_rewards |= any(isinstance(result, dict) for result in returned.values())
+        if any(isinstance(result, dict) for result in returned.values()):
+            self._agent_gives_rewards = True  # With `|=`, another thread could write back False.
         results: dict[int, Result] = {}
         for row, trace in enumerate(batch.traces):
             if trace.failure:

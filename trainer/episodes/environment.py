@@ -124,7 +124,10 @@ class Environment:
         return self.rewards.is_settled(ended, self._examples, calls)
 
     def score(self, ended: Batch, calls: Pending, others: int = 0) -> Batch:
-        """Add the scores. `others` counts the step's episodes that are scored apart from these."""
+        """Add the scores. `others` counts the step's episodes that are scored apart from these.
+
+        Meanwhile a second thread may begin to score other groups, and score those that are settled.
+        """
         return self.rewards.add_scores(ended, self._examples, self.failures, calls, others)
 
     def sample(

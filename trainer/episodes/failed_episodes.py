@@ -3,6 +3,7 @@
 A loss must never do better than an episode that has finished.
 """
 
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -60,6 +61,7 @@ class FailedEpisodes:
         self._endings: Metrics = {}
         self._numeric_fields: dict[str, dict[str, None]] = defaultdict(dict)
         """The numeric fields that each data source has had."""
+        self._lock = threading.Lock()  # Both of the scheduler's threads may be in `add`.
 
     def resume(self, metrics: Metrics) -> None:
         """Go on from the step that has logged these metrics."""
@@ -71,6 +73,10 @@ class FailedEpisodes:
 
         A loss arrives with its penalties as its score, and without fields.
         """
+        with self._lock:
+            return self._add(batch, sources, agent_weight)
+
+    def _add(self, batch: Batch, sources: Sequence[str], agent_weight: float) -> Batch:
         self.counts += kinds_of(batch)
         self._judge_costs.update(judge_costs(batch))
         batch = self._with_missing_endings(batch, sources, agent_weight)

@@ -8,7 +8,8 @@ Engines that have devices of their own go on during the update:
     main thread        | fill, take | update            | fill, take | update
     background thread  |            | admit, poll, ...  |            | admit, poll, ...
 
-The two threads take turns with the supplies, so there is no lock.
+The two threads take turns with the supplies, so those have no lock. The background thread also runs
+while the main one waits in `Environment.score`, and may then score other groups.
 """
 
 import math

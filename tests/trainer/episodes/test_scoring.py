@@ -1,5 +1,6 @@
 """What reaches a scorer, and what happens when it hangs."""
 
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -351,3 +352,19 @@ def test_a_loss_is_the_worst_in_each_field_that_is_compared_and_has_no_vote(toke
     ]
     extras = scored_traces(tokenizer, traces, FailedEpisodes(None, {"cost": -1, "gain": 1})).extras
     assert [extras[name][1] for name in ("cost", "gain", "pred")] == [2, -3, None]
+
+
+def test_the_lowest_score_is_kept_when_two_threads_score_at_once():
+    failures, row = FailedEpisodes(), Batch.of_rows([([1], [2])])
+    lower = row.with_columns(scores=np.array([-5.0]))
+    other = threading.Thread(target=failures.add, args=(lower, ["default"]))
+
+    class Interrupted(np.ndarray):
+        def min(self, initial):
+            other.start()
+            other.join(0.05)
+            return np.asarray(self).min(initial=initial)
+
+    failures.add(row.with_columns(scores=np.array([-1.0]).view(Interrupted)), ["default"])
+    other.join()
+    assert failures.lowest_score == -5
