@@ -96,10 +96,10 @@ class Generator:
 
         Unless it `requires_finite`, the caller must look for log-probs that are NaN.
         """
+        refills = self.settings.mode.refills
         self._rollout = Rollout(
-            self._replicas, self._lose, self.settings, sampling, stream, self.settings.mode.refills
+            self._replicas, self._lose, self.settings, sampling, stream, refills, requires_finite
         )
-        self._rollout.requires_finite = requires_finite
 
     @property
     def is_running(self) -> bool:

@@ -70,7 +70,7 @@ class Rollout:
     caller `refills` the rollout as it runs. Then groups wait in a queue for the least busy replica.
 
     `lose` takes a replica that has failed out of the list, or raises. Its episodes then start again
-    on the others.
+    on the others. If it `requires_finite`, a log-prob that is NaN or infinite ends the rollout.
     """
 
     def __init__(
@@ -81,13 +81,13 @@ class Rollout:
         sampling: Sampling,
         stream: str,
         refills: bool = False,
+        requires_finite: bool = True,
     ) -> None:
-        self.requires_finite = True
-        """Whether a log-prob that is NaN ends the rollout."""
         self._replicas = replicas
         self._lose = lose
         self._config = settings.rollout
         self._refills = refills
+        self._requires_finite = requires_finite
         self._has_queue = refills or settings.rollout.dynamic_dispatch
         # Up to the agents' own timeout, a replica may just be waiting for tools.
         self._stall_timeout_s = max(settings.stall_timeout_s, 1.1 * self._config.agent.timeout_s)
@@ -211,8 +211,9 @@ class Rollout:
             if result.paused:
                 batches.append(_with_prompts(result.paused, share))
         batches = [batch for batch in batches if len(batch)]
-        for batch in batches if self.requires_finite else ():
-            require_finite(batch, "sampler_log_probs", "engine")
+        if self._requires_finite:
+            for batch in batches:
+                require_finite(batch, "sampler_log_probs", "engine")
         return batches
 
     def _require_progress(self, replica: Replica, result: SliceResult) -> None:
