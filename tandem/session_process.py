@@ -61,7 +61,7 @@ class SessionProcess(CommandProcess):
             code = pickled(arguments, f"The arguments of {verb}")
         except Exception as error:
             if verb == "forward_backward":
-                self._send("spoil_gradient", weights, pickle.dumps([str(error)]))
+                self._send("invalidate_gradient", weights, pickle.dumps([str(error)]))
             raise
         return self._send(verb, weights, code)
 

@@ -107,7 +107,7 @@ class _Caller:
                 f"({first_line(error)}). Install what they import."
             )
             if verb == "forward_backward":
-                self.session.spoil_gradient(weights, why)
+                self.session.invalidate_gradient(weights, why)
             future.set_exception(UserError(why))
             return future
         if verb == "tokenizer":

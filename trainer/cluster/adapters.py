@@ -10,7 +10,7 @@ from config.errors import UserError, first_line
 from config.log import log
 from tandem_internal.session_values import NewAdapter
 from trainer.cluster.models import Models
-from trainer.cluster.policies import LARGEST, Policy, Scorer, raise_failure
+from trainer.cluster.policies import LARGEST, FrozenPolicy, Policy, raise_failure
 from trainer.storage.policy_folder import require_loadable
 from workers.models.adapter_files import WEIGHTS_FILE
 from workers.models.hosted_adapter import AdaptableLayers, AdapterShape
@@ -101,7 +101,7 @@ class SavedAdapters:
         return adapter.key
 
 
-class SavedAdapter(Scorer):
+class SavedAdapter(FrozenPolicy):
     """The adapter in a folder. It reaches the workers with its first `forward`."""
 
     def __init__(self, models: Models, folder: Path, saved: SavedAdapters) -> None:
@@ -155,12 +155,12 @@ class Adapters:
     def frozen(self, folder: Path) -> SavedAdapter: ...
 
     @overload
-    def frozen(self, folder: None) -> Scorer: ...
+    def frozen(self, folder: None) -> FrozenPolicy: ...
 
-    def frozen(self, folder: Path | None) -> Scorer:
+    def frozen(self, folder: Path | None) -> FrozenPolicy:
         """Return a saved adapter or, for None, the base model. This calls no worker."""
         if folder is None:
-            return Scorer(self._models)
+            return FrozenPolicy(self._models)
         return SavedAdapter(self._models, folder, self._saved)
 
     def adapter_bytes(self, shape: NewAdapter) -> int:

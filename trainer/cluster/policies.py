@@ -28,7 +28,7 @@ AFTER_DIVERGENCE = "Load a saved state, and go on with a lower learning rate."
 NOT_FINITE = f"The log-probs are NaN or infinite. {AFTER_DIVERGENCE}"
 
 
-class Scorer:
+class FrozenPolicy:
     """Weights that give the log-probs of rows. Keywords name columns, as those of `Model` do."""
 
     def __init__(self, models: Models, key: Key = None) -> None:
@@ -57,7 +57,7 @@ class Scorer:
             raise UserError(NOT_FINITE) from None
 
 
-class Policy(Scorer, ABC):
+class Policy(FrozenPolicy, ABC):
     """Weights that train, with their gradient and their optimizer."""
 
     def __init__(self, models: Models, key: Key = None) -> None:

@@ -117,7 +117,8 @@ class Training:
 
             return compute, given.size
 
-        return self._queue(request, prepare, None if request.forward_only else self._spoil)
+        if_refused = None if request.forward_only else self._invalidate_gradient
+        return self._queue(request, prepare, if_refused)
 
     def optim_step(self, request: types.OptimStepRequest) -> Answer:
         async def step(adam: Adam) -> Answer:
@@ -204,18 +205,18 @@ class Training:
         if len(trainee.jobs) < self._offer.config.max_queued + MOST_SKIPPED:
             trainee.jobs.add(number, skip)
 
-    def _spoil(self, model_id: str, why: str) -> None:
-        self._session.spoil_gradient(model_id, why)
+    def _invalidate_gradient(self, model_id: str, why: str) -> None:
+        self._session.invalidate_gradient(model_id, why)
 
     def _drop_gradient(self, model_id: str, why: str) -> None:
         """Take a step that fails. The passes after a refused step belong to the next one."""
-        self._spoil(model_id, why)
+        self._invalidate_gradient(model_id, why)
         self._session.optim_step(model_id, Adam(lr=0))
 
     def _note_gap(self, model_id: str, number: int) -> None:
         log.warning("warning: Request %d of adapter %s has not arrived.", number, model_id)
         why = f"The request with seq_id {number} has never arrived, and may have been a pass."
-        self._spoil(model_id, why)
+        self._invalidate_gradient(model_id, why)
 
 
 def _model_id(request: types.CreateModelRequest | types.LoadWeightsRequest) -> str:

@@ -21,7 +21,7 @@ from tandem_internal.session_values import Adam, NewAdapter, Output, Row, Sample
 from trainer.cluster.start import Workers
 from trainer.session.calls import Call, CallQueues
 from trainer.session.groups import Group, RunningGroups
-from trainer.session.learners import Learners, Loss, Weights
+from trainer.session.named_policies import Loss, NamedPolicies, Weights
 from trainer.session.prompts import Prompts, episodes_of
 from trainer.session.snapshots import Snapshots
 
@@ -43,7 +43,7 @@ class Session:
         self._actor = workers.models.actor
         self._prompts = prompts
         engine = workers.generator.settings.name
-        self._learners = Learners(self.config, workers.models, self.vocab_size, engine)
+        self._policies = NamedPolicies(self.config, workers.models, self.vocab_size, engine)
         self._calls = CallQueues()
         self._groups = RunningGroups(workers.generator)
         self._snapshots = Snapshots(snapshots)
@@ -55,7 +55,7 @@ class Session:
         self._computed_in_a_row = 0
 
     def create(self, name: str, adapter: NewAdapter) -> Future[None]:
-        return self._queue(name, self._learners.create, name, adapter)
+        return self._queue(name, self._policies.create, name, adapter)
 
     def remove(self, name: str, after_its_calls: bool = False) -> Future[None]:
         """Free an adapter. By default, its calls that have not begun fail."""
@@ -72,27 +72,27 @@ class Session:
         top_k: int = 0,
     ) -> Future[Output]:
         arguments = weights, rows, loss, options or {}, top_k
-        return self._queue(weights, self._learners.forward, *arguments, on=weights)
+        return self._queue(weights, self._policies.forward, *arguments, on=weights)
 
     def forward_backward(
         self, name: str, rows: Sequence[Row], loss: Loss, options: Mapping[str, Any] | None = None
     ) -> Future[Output]:
-        return self._queue(name, self._learners.forward_backward, name, rows, loss, options or {})
+        return self._queue(name, self._policies.forward_backward, name, rows, loss, options or {})
 
     def optim_step(self, name: str, adam: Adam) -> Future[dict[str, float]]:
         """Apply the gradient. It is dropped if it is not finite, or lacks a pass that failed."""
-        return self._queue(name, self._learners.optim_step, name, adam)
+        return self._queue(name, self._policies.optim_step, name, adam)
 
-    def spoil_gradient(self, name: str, why: str) -> Future[None]:
+    def invalidate_gradient(self, name: str, why: str) -> Future[None]:
         """Make the next `optim_step` fail, after a pass that the caller has refused itself."""
-        return self._queue(name, self._learners.spoil_gradient, name, why)
+        return self._queue(name, self._policies.invalidate_gradient, name, why)
 
     def save(self, name: str, folder: Path, with_optimizer: bool) -> Future[None]:
-        return self._queue(name, self._learners.save, name, folder, with_optimizer, on=folder)
+        return self._queue(name, self._policies.save, name, folder, with_optimizer, on=folder)
 
     def load(self, name: str, folder: Path, with_optimizer: bool) -> Future[None]:
         """Replace a policy's state. An adapter with a new name is created."""
-        return self._queue(name, self._learners.load, name, folder, with_optimizer, on=folder)
+        return self._queue(name, self._policies.load, name, folder, with_optimizer, on=folder)
 
     def sample(
         self, weights: Weights, prompt: Any, settings: SampleSettings
@@ -170,7 +170,7 @@ class Session:
         prompt = Prompt(next(self._group_ids), self._prompts.token_ids(given))
         sampling = self._prompts.sampling(settings)
         name = weights if isinstance(weights, str) else ""
-        version = self._learners.policy(name).version if name else 0
+        version = self._policies.policy(name).version if name else 0
         folder = self._snapshot_of(weights)
         release = partial(self._snapshots.release, folder) if folder else lambda: None
         if self._engine_version != self._actor.version:
@@ -186,14 +186,14 @@ class Session:
     def _snapshot_of(self, weights: Weights) -> Path | None:
         """Return the files of an adapter, or None for the weights that the engines hold."""
         if not isinstance(weights, str):
-            self._learners.require_usable(weights)
+            self._policies.require_usable(weights)
             return weights and self._snapshots.of_saved(weights)
-        policy = self._learners.policy(weights)
+        policy = self._policies.policy(weights)
         policy.require_finite_weights()
         return self._snapshots.of_policy(weights, policy) if self.config.model.uses_lora else None
 
     def _remove(self, name: str) -> None:
-        self._learners.remove(name)
+        self._policies.remove(name)
         self._snapshots.forget(name)
         self._sample_calls.pop(name, None)
 

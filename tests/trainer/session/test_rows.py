@@ -170,7 +170,7 @@ def fails_in_backward(log_probs):
         (lambda log_probs: log_probs.sum().item(), "returned a float"),
     ],
 )
-def test_a_function_that_fails_spoils_only_its_gradient(workers, function, words):
+def test_a_function_that_fails_loses_only_its_gradient(workers, function, words):
     rows = [Row([5], [6, 7]), Row([4], [3])]
     version = workers.models.actor.version
     with pytest.raises(UserError, match=words):

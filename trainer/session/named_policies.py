@@ -11,7 +11,7 @@ from rollout.engines.vllm.lora_support import obstacle_to_head_adapters
 from tandem_internal.session_values import MAIN, Adam, NewAdapter, Output, Row
 from trainer.cluster.adapters import Adapters
 from trainer.cluster.models import Models
-from trainer.cluster.policies import FullPolicy, Policy, Scorer
+from trainer.cluster.policies import FrozenPolicy, FullPolicy, Policy
 from trainer.session.rows import batch_of_rows, output_columns, output_of
 from workers.losses.summed import summed_loss
 
@@ -22,7 +22,7 @@ MOST_TOP_TOKENS = 256
 NEEDS_LORA = "This session trains the whole model, so it has {}. Set model.lora_rank."
 
 
-class Learners:
+class NamedPolicies:
     """The whole model under the name `MAIN`, or any number of adapters."""
 
     def __init__(self, config: Config, models: Models, vocab_size: int, engine: str) -> None:
@@ -32,7 +32,7 @@ class Learners:
         self._policies: dict[str, Policy] = {} if self._adapters else {MAIN: FullPolicy(models)}
         architecture = models.actor.role.architecture()
         self._obstacle_to_heads = engine == "vllm" and obstacle_to_head_adapters(architecture)
-        self._spoiled: dict[str, str] = {}
+        self._failed_passes: dict[str, str] = {}
         """For each policy whose gradient lacks a pass, why that pass has failed."""
 
     def policy(self, name: str) -> Policy:
@@ -51,7 +51,7 @@ class Learners:
         self._policies[name] = adapters.create(name, adapter)
 
     def remove(self, name: str) -> None:
-        self._spoiled.pop(name, None)
+        self._failed_passes.pop(name, None)
         if name in self._policies:
             self.adapters().remove(name)
             del self._policies[name]
@@ -64,14 +64,14 @@ class Learners:
         options: Mapping[str, Any],
         top_k: int,
     ) -> Output:
-        scorer = self._scorer(weights)
+        policy = self._policy_of(weights)
         if not (isinstance(top_k, int) and 0 <= top_k <= min(MOST_TOP_TOKENS, self._vocab_size)):
             raise UserError(f"top_k is {top_k!r:.20}. It must be from 0 to {MOST_TOP_TOKENS}.")
         if options and loss is None:
             raise UserError(f"{', '.join(options):.100}: only a loss takes options. Name one.")
         batch = batch_of_rows(rows, self._vocab_size, self._config.context_length)
         summed = None if loss is None else summed_loss(loss, dict(options), batch)
-        scored = scorer.forward(batch, top_k, **output_columns(batch, summed, top_k))
+        scored = policy.forward(batch, top_k, **output_columns(batch, summed, top_k))
         return output_of(scored, summed, top_k)
 
     def forward_backward(
@@ -90,13 +90,13 @@ class Learners:
             return output
         except UserError as error:
             # The step may be queued already, and must not apply only a part of its gradient.
-            self.spoil_gradient(name, str(error))
+            self.invalidate_gradient(name, str(error))
             raise
 
     def optim_step(self, name: str, adam: Adam) -> dict[str, float]:
         policy = self.policy(name)
         try:
-            if why := self._spoiled.pop(name, None):
+            if why := self._failed_passes.pop(name, None):
                 raise UserError(
                     f"No step was taken, since a pass has failed. Its gradient is dropped. {why}"
                 )
@@ -105,9 +105,9 @@ class Learners:
             policy.drop_gradient()  # The next passes may be queued, and are of another step.
             raise
 
-    def spoil_gradient(self, name: str, why: str) -> None:
+    def invalidate_gradient(self, name: str, why: str) -> None:
         if name in self._policies:
-            self._spoiled.setdefault(name, why)
+            self._failed_passes.setdefault(name, why)
 
     def save(self, name: str, folder: Path, with_optimizer: bool) -> None:
         self.policy(name).save(folder, with_optimizer)
@@ -118,7 +118,7 @@ class Learners:
             self._policies[name] = self._adapters.load(name, folder, with_optimizer)
         else:
             self.policy(name).load(folder, with_optimizer)
-        self._spoiled.pop(name, None)
+        self._failed_passes.pop(name, None)
 
     def require_usable(self, folder: Path | None) -> None:
         """Raise unless this is the base model, or an adapter of it that the engines can run."""
@@ -127,7 +127,7 @@ class Learners:
             saved = adapters.frozen(folder)
             self._require_shape(saved.rank, saved.has_head)
 
-    def _scorer(self, weights: Weights) -> Scorer:
+    def _policy_of(self, weights: Weights) -> FrozenPolicy:
         if isinstance(weights, str):
             return self.policy(weights)
         return self.adapters("no frozen copies").frozen(weights)
