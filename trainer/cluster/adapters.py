@@ -4,8 +4,6 @@ import itertools
 from pathlib import Path
 from typing import TypeVar, overload
 
-import torch
-
 from config.errors import UserError, first_line
 from config.log import log
 from tandem_internal.session_values import NewAdapter
@@ -122,7 +120,7 @@ class Adapters:
         assert models.actor.role.hosts_adapters
         self._models = models
         self._layers = AdaptableLayers(models.actor.role)
-        self._policies: dict[str, AdapterPolicy] = {}
+        self.by_name: dict[str, AdapterPolicy] = {}
         self._saved = SavedAdapters(models, self._layers)
         if self._layers.has_experts:
             log.warning(
@@ -132,24 +130,24 @@ class Adapters:
             )
 
     def create(self, name: str, shape: NewAdapter) -> AdapterPolicy:
-        if name in self._policies:
+        if name in self.by_name:
             raise UserError(f"There is an adapter {name!r} already. Remove it, or choose a name.")
         self._require_usable(shape)
-        self._policies[name] = policy = AdapterPolicy(self._models, self._saved)
+        self.by_name[name] = policy = AdapterPolicy(self._models, self._saved)
         policy.start(shape)
         return policy
 
     def load(self, name: str, folder: Path, with_optimizer: bool) -> AdapterPolicy:
         """Load a peft folder into a new or an existing adapter, which takes its shape."""
-        policy = self._policies.get(name) or AdapterPolicy(self._models, self._saved)
+        policy = self.by_name.get(name) or AdapterPolicy(self._models, self._saved)
         policy.load(folder, with_optimizer)
-        self._policies[name] = policy
+        self.by_name[name] = policy
         return policy
 
     def remove(self, name: str) -> None:
-        if name not in self._policies:
+        if name not in self.by_name:
             raise UserError(f"There is no adapter {name!r} to remove.")
-        self._policies.pop(name).release()
+        self.by_name.pop(name).release()
 
     @overload
     def frozen(self, folder: Path) -> SavedAdapter: ...
@@ -163,13 +161,7 @@ class Adapters:
             return FrozenPolicy(self._models)
         return SavedAdapter(self._models, folder, self._saved)
 
-    def adapter_bytes(self, shape: NewAdapter) -> int:
-        """Return the size of an adapter's weights. To train, each rank holds four times that."""
-        return torch.float32.itemsize * self._layers.parameter_count(shape)
-
     def _require_usable(self, shape: NewAdapter) -> None:
-        if not (isinstance(shape.rank, int) and shape.rank >= 1):
-            raise UserError(f"An adapter's rank is a whole number from 1, not {shape.rank!r}.")
         if not (isinstance(shape.alpha, int | float) and 0 < shape.alpha <= LARGEST):
             raise UserError(f"An adapter's alpha is a number above 0, not {shape.alpha!r}.")
         if not self._layers.chosen_by(shape):

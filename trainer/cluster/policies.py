@@ -2,7 +2,8 @@
 
 - Losses are sums, so any number of passes add up until `optim_step`. The calls of other policies
   and generation may come between them.
-- A bad call raises `UserError`, and leaves the workers and every other policy as they were.
+- A bad call raises `UserError`, and leaves the workers and every other policy as they were. The
+  caller checks what depends on the session's limits: the rows, `top_k` and an adapter's rank.
 - The workers' side is `PolicyWorker`.
 """
 
@@ -44,8 +45,6 @@ class FrozenPolicy:
 
     def forward(self, batch: Batch, top_k: int = 0, **columns: str) -> Batch:
         """Return the batch with new columns. `top_k` sizes `top_ids` and `top_log_probs`."""
-        if not 0 <= top_k <= (vocab_size := self._actor.info.vocab_size):
-            raise UserError(f"top_k is {top_k}. Choose from 0 to the {vocab_size:,} tokens.")
         work = self._actor.plan(self._actor.inputs(batch, columns), self._has_gradient)
         arguments = self._actor.for_all_ranks(self.key, columns, top_k)
         return self._joined(batch, self._group.policy_forward(work, *arguments), columns)

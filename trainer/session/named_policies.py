@@ -29,7 +29,9 @@ class NamedPolicies:
         self._config = config
         self._vocab_size = vocab_size
         self._adapters = Adapters(models) if config.model.uses_lora else None
-        self._policies: dict[str, Policy] = {} if self._adapters else {MAIN: FullPolicy(models)}
+        self._policies: Mapping[str, Policy] = (
+            self._adapters.by_name if self._adapters else {MAIN: FullPolicy(models)}
+        )
         architecture = models.actor.role.architecture()
         self._obstacle_to_heads = engine == "vllm" and obstacle_to_head_adapters(architecture)
         self._failed_passes: dict[str, str] = {}
@@ -48,13 +50,12 @@ class NamedPolicies:
     def create(self, name: str, adapter: NewAdapter) -> None:
         adapters = self.adapters()
         self._require_shape(adapter.rank, adapter.head)
-        self._policies[name] = adapters.create(name, adapter)
+        adapters.create(name, adapter)
 
     def remove(self, name: str) -> None:
         self._failed_passes.pop(name, None)
         if name in self._policies:
             self.adapters().remove(name)
-            del self._policies[name]
 
     def forward(
         self,
@@ -65,8 +66,9 @@ class NamedPolicies:
         top_k: int,
     ) -> Output:
         policy = self._policy_of(weights)
-        if not (isinstance(top_k, int) and 0 <= top_k <= min(MOST_TOP_TOKENS, self._vocab_size)):
-            raise UserError(f"top_k is {top_k!r:.20}. It must be from 0 to {MOST_TOP_TOKENS}.")
+        most = min(MOST_TOP_TOKENS, self._vocab_size)
+        if not (isinstance(top_k, int) and 0 <= top_k <= most):
+            raise UserError(f"top_k is {top_k!r:.20}. It must be from 0 to {most}.")
         if options and loss is None:
             raise UserError(f"{', '.join(options):.100}: only a loss takes options. Name one.")
         batch = batch_of_rows(rows, self._vocab_size, self._config.context_length)
@@ -115,7 +117,7 @@ class NamedPolicies:
     def load(self, name: str, folder: Path, with_optimizer: bool) -> None:
         if self._adapters:
             self.require_usable(folder)
-            self._policies[name] = self._adapters.load(name, folder, with_optimizer)
+            self._adapters.load(name, folder, with_optimizer)
         else:
             self.policy(name).load(folder, with_optimizer)
         self._failed_passes.pop(name, None)

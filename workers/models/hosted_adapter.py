@@ -159,9 +159,6 @@ class AdaptableLayers:
 
         return list(filter(is_chosen, self._sizes))
 
-    def parameter_count(self, shape: NewAdapter) -> int:
-        return shape.rank * sum(sum(self._sizes[name]) for name in self.chosen_by(shape))
-
     def shape_of(self, adapter: HostedAdapter) -> AdapterShape:
         rank = max(len(layer.down) for layer in adapter.layers.values())
         return AdapterShape(rank, self.head in adapter.layers)

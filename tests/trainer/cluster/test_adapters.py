@@ -84,8 +84,6 @@ class TestOneWorker:
         adapters, policy, stock = compare_with_peft(workers.models, tiny_model(), tmp_path, steps=2)
         found = saved_tensors(policy, tmp_path / "end")
         torch.testing.assert_close(found, stock.adapter_tensors(), rtol=1e-2, atol=2e-4)
-        weights = load_file(tmp_path / "end" / WEIGHTS).values()
-        assert adapters.adapter_bytes(WHOLE) == sum(one.nbytes for one in weights)
         assert_goes_on_alike(adapters, policy, tmp_path)
         base = log_probs(adapters.frozen(None), BATCH)
         np.testing.assert_allclose(base, Stock(tiny_model()).log_probs(BATCH), atol=1e-4)
