@@ -178,7 +178,7 @@ def test_a_mistake_fails_its_call_and_its_step_and_nothing_else(session):
         ("text", {}, "token ids, or a list of messages"),
         ([], {}, "0 tokens"),
         ([1] * 512, {}, "max_model_len"),
-        ([-1], {}, "the token -1"),
+        ([-1], {}, "the id -1"),
         (PROMPT, {"max_tokens": np.ones(2)}, "max_tokens is"),
         (PROMPT, {"temperature": float("nan"), "n": 0}, "(?s)n is 0.*temperature is nan"),
     ]:

@@ -1,7 +1,7 @@
 """Check a call of `sample`, and turn it into the episodes of one group."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -15,6 +15,7 @@ from rollout.engines.vllm.arguments import TEMPERATURES
 from rollout.episodes import Episode
 from rollout.tokenizer import Tokenizer
 from tandem_internal.session_values import SampleSettings
+from trainer.session.arrays import token_list
 
 
 @dataclass(frozen=True)
@@ -27,22 +28,26 @@ class Prompts:
 
     def token_ids(self, prompt: Any) -> Array:
         """Return the tokens of a prompt, which is given as those or as a chat's messages."""
+        if isinstance(prompt, str | Mapping):
+            raise UserError(
+                f"The prompt must be token ids, or a list of messages, not {prompt!r:.60}."
+            )
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             prompt = self._encode(list(prompt))
-        ids = self._as_ids(prompt, "The prompt", "token ids, or a list of messages")
+        ids = token_list("The prompt", prompt, self.vocab_size)
         if not 0 < len(ids) < self.context_length:
             raise UserError(
                 f"The prompt has {len(ids):,} tokens. It needs at least one, and must leave room "
                 f"for a response in the {self.context_length:,} of rollout.max_model_len."
             )
-        return ids
+        return ids.astype(np.int32)
 
     def sampling(self, settings: SampleSettings) -> Sampling:
         raise_problems(self._problems(settings))
         stop_ids = self.tokenizer.stop_ids if settings.stop_ids is None else settings.stop_ids
         return Sampling(
             int(settings.max_tokens or self.context_length),
-            tuple(self._as_ids(stop_ids, "stop_ids", "token ids").tolist()),
+            tuple(token_list("stop_ids", stop_ids, self.vocab_size).tolist()),
             float(settings.temperature),
             float(settings.top_p),
             top_k=int(settings.top_k) if 0 < settings.top_k < self.vocab_size else 0,
@@ -57,18 +62,6 @@ class Prompts:
             raise UserError(
                 f"The chat template cannot write these messages: {first_line(error):.200}"
             ) from None
-
-    def _as_ids(self, given: Any, name: str, form: str) -> Array:
-        values = given.tolist() if hasattr(given, "tolist") else given
-        is_list = isinstance(values, Sequence) and not isinstance(values, str | bytes)
-        if not (is_list and all(isinstance(value, Integral) for value in values)):
-            raise UserError(f"{name} must be a list of {form}, not {given!r:.60}.")
-        if outside := [value for value in values if not 0 <= value < self.vocab_size]:
-            raise UserError(
-                f"{name} has the token {outside[0]}, and the model's end at "
-                f"{self.vocab_size - 1}. Use the model's own tokenizer."
-            )
-        return np.array(values, dtype=np.int32)
 
     def _problems(self, settings: SampleSettings) -> Iterator[str]:
         ranges: dict[str, tuple[Any, float, float]] = {

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from config.errors import UserError, first_line
+from config.errors import UserError
 from rollout.batch import Array, Batch, objects
 from rollout.kept_sets import KeptSets
 from tandem_internal.session_values import Output, Row
+from trainer.session.arrays import number_array, token_array, token_list
 from workers.losses.summed import AT_SAMPLER_TOP, SummedLoss
 
 TOP_IDS, TOP_LOG_PROBS = "sampler_top_ids", "sampler_top_log_probs"
@@ -82,8 +83,8 @@ def _checked(row: Row, vocab_size: int, context_length: int) -> Row:
         raise UserError(
             f"it is a {type(row).__name__}. Pass Row(prompt, response), or a sample's row()."
         )
-    prompt = _token_list("the prompt", row.prompt, vocab_size)
-    response = _token_list("the response", row.response, vocab_size)
+    prompt = _tokens("the prompt", row.prompt, vocab_size)
+    response = _tokens("the response", row.response, vocab_size)
     if len(prompt) + len(response) > context_length:
         raise UserError(
             f"it has {len(prompt):,} + {len(response):,} tokens, but the context holds "
@@ -106,47 +107,16 @@ def _checked(row: Row, vocab_size: int, context_length: int) -> Row:
     return checked
 
 
-def _numbers(name: str, values: Any) -> Array:
-    """Return a list, an array or a tensor as an array of booleans, integers or floats."""
-    try:
-        if isinstance(values, torch.Tensor):
-            values = values.detach().cpu()
-            values = values.float() if values.is_floating_point() else values  # NumPy has no bf16.
-        array = np.asarray(values)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise UserError(
-            f"{name} is no array of numbers ({first_line(error)}). Give a list or an array."
-        ) from None
-    if array.dtype.kind not in "biuf":
-        found = "text" if array.dtype.kind in "US" else "something other than numbers"
-        raise UserError(f"{name} holds {found}. Give numbers, and token ids in place of text.")
-    return array
-
-
-def _token_list(name: str, values: Any, vocab_size: int) -> Array:
-    ids = _numbers(name, values)
-    if not ids.size:
+def _tokens(name: str, values: Any, vocab_size: int) -> Array:
+    if not len(ids := token_list(name, values, vocab_size)):
         raise UserError(f"{name} is empty. Give it at least one token.")
-    if ids.ndim != 1:
-        raise UserError(f"{name} has the shape {ids.shape}. Give a flat list of token ids.")
-    return _token_ids(name, ids, vocab_size)
-
-
-def _token_ids(name: str, ids: Array, vocab_size: int) -> Array:
-    if ids.dtype.kind not in "iu":
-        raise UserError(f"{name} has the type {ids.dtype}. Give token ids as integers.")
-    if len(unknown := ids[(ids < 0) | (ids >= vocab_size)]):
-        raise UserError(
-            f"{name} has the id {unknown[0]}, but the model's ids run from 0 to {vocab_size - 1}. "
-            "Use this model's tokenizer, and the column mask to leave tokens out."
-        )
-    return ids.astype(np.int64)
+    return ids
 
 
 def _column(name: str, values: Any, tokens: int, vocab_size: int) -> Array:
     if name in ("log_probs", "entropy"):
         raise UserError(f"{name} is an output of the model. Give the column another name.")
-    column = _numbers(name, values)
+    column = number_array(name, values)
     if column.ndim > 2 or not column.size or (column.ndim and len(column) != tokens):
         raise UserError(
             f"{name} has the shape {column.shape}, but the response has {tokens} token(s). Give "
@@ -155,7 +125,7 @@ def _column(name: str, values: Any, tokens: int, vocab_size: int) -> Array:
     if name in ("targets", TOP_IDS):
         if not column.ndim:
             raise UserError(f"{name} is one number. Give ids for each token of the response.")
-        return _token_ids(name, column, vocab_size)
+        return token_array(name, column, vocab_size)
     if name == "mask":
         if column.ndim > 1 or not ((column == 0) | (column == 1)).all():
             raise UserError("mask must be True or False for each token. Use weights to weigh them.")

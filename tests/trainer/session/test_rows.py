@@ -200,7 +200,7 @@ def changed_after_sampling():
         (Row([1], [2], weights=[1, 2]), r"weights has the shape \(2,\)"),
         (Row([1], [2], weights=None), "weights holds something other"),
         (Row([1], [2], weights=np.nan), "weights has a NaN"),
-        (Row([1], [2], targets=[-100]), "targets has the id -100"),
+        (Row([1], [2], targets=[-100]), "targets has the id -100.*the column mask"),
         (Row([1], [2], mask=0.5), "mask must be True or False"),
         (Row([1], [2], sampler_top_ids=[[1]]), "sampler_top_ids and sampler_top_log_probs go"),
         (Row([1], [2]), "it lacks, but row 0 has, the column weights"),
