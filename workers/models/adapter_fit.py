@@ -6,13 +6,16 @@ model alone, or transformers 4, which has other names and a linear layer for eac
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from config.errors import UserError, first_line
 from rollout.models.meta_model import text_only_name
 from workers.experts.adapter import ExpertAdapter
 from workers.models.adapter_files import Factors, StoredAdapter
@@ -55,6 +58,39 @@ def fitted(
     for name, factors in by_expert.items():
         found[name] = _stacked(stored, name, names.state[name].shape, factors)
     return found
+
+
+@contextmanager
+def reading_adapter(folder: str | Path) -> Iterator[StoredAdapter]:
+    """Yield the adapter in a session's folder. Any error within the block becomes a UserError."""
+    try:
+        # A whole path is never taken for a name on the hub.
+        yield StoredAdapter(str(Path(folder).absolute()))
+    except UserError as error:
+        raise UserError(str(error).removeprefix("lora_adapter_path: ")) from None
+    except Exception as error:  # The settings in its config may have any type.
+        raise UserError(f"{folder} is damaged ({first_line(error)}). Copy it again.") from None
+
+
+def linear_factors(
+    stored: StoredAdapter, network: Any, sizes: Mapping[str, tuple[int, int]]
+) -> dict[str, Factors]:
+    """Return a policy's factors in the order of `sizes`, which has each layer's inputs and outputs.
+
+    Raise a UserError unless they fit those layers.
+    """
+    if stored.head:
+        raise stored.wrong_model_error("it is a reward model's")
+    found = fitted(stored, network, sizes, matrices=[])
+    for name, (down, up, rank, _, _) in found.items():
+        inputs, outputs = sizes[name]
+        shapes, needed = [[*down.shape], [*up.shape]], [[rank, inputs], [outputs, rank]]
+        if shapes != needed:
+            raise stored.wrong_model_error(
+                f"its {name} has the shapes {shapes}, and this model needs {needed}"
+            )
+    # A gradient's norm is summed in this order, which must not depend on the file.
+    return {name: found[name] for name in sizes if name in found}
 
 
 class _LiveNames(LoaderRules):

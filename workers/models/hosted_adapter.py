@@ -17,14 +17,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from config.errors import UserError, first_line
+from config.errors import UserError
 from rollout.models.experts import fused_experts
 from rollout.models.vision import towers
 from tandem_internal.session_values import NewAdapter
 from workers.experts.adapter import ADAPTER_NAME, SIDES
 from workers.models.adapter import layer_seed
 from workers.models.adapter_files import PREFIX, StoredAdapter, peft_settings, write_adapter
-from workers.models.adapter_fit import fitted
+from workers.models.adapter_fit import linear_factors, reading_adapter
 from workers.models.nf4 import Nf4Linear
 from workers.roles import Role
 from workers.runtime.rounding import INTERVALS, dither
@@ -144,7 +144,7 @@ class AdaptableLayers:
         self._path = role.model.path
         self._network = network = role.meta_model()
         layers = _text_layers(network)
-        self._sizes = {name: _outputs_and_inputs(layer) for name, layer in layers.items()}
+        self._sizes = {name: _inputs_and_outputs(layer) for name, layer in layers.items()}
         head = network.get_output_embeddings()
         self.head = next(name for name, layer in layers.items() if layer is head)
         self.has_experts = bool(fused_experts(network))
@@ -167,7 +167,7 @@ class AdaptableLayers:
         """Return an adapter with the starting values that `Adapter` has for the same seed."""
         layers = {}
         for name in self.chosen_by(shape):
-            outputs, inputs = self._sizes[name]
+            inputs, outputs = self._sizes[name]
             generator = torch.Generator().manual_seed(layer_seed(shape.seed, name))
             down = torch.empty(shape.rank, inputs)
             nn.init.kaiming_uniform_(down, math.sqrt(5), generator=generator)
@@ -179,31 +179,16 @@ class AdaptableLayers:
 
     def read(self, folder: Path) -> HostedAdapter:
         """Return the adapter in a peft folder. Raise `UserError` unless it fits these layers."""
-        try:
-            return self._fit(StoredAdapter(str(folder)))
-        except UserError as error:
-            raise UserError(str(error).removeprefix("lora_adapter_path: ")) from None
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            raise UserError(
-                f"The settings in {folder} are damaged ({first_line(error)}). Copy it again."
-            ) from None
+        with reading_adapter(folder) as stored:
+            return self._from_stored(stored)
 
-    def _fit(self, stored: StoredAdapter) -> HostedAdapter:
-        if stored.head:
-            raise stored.wrong_model_error("it is a reward model's")
-        found = fitted(stored, self._network, self._sizes, matrices=[])
-        # The gradient's norm is summed in this order, which must not depend on the file.
-        factors = {name: found[name] for name in self._sizes if name in found}
-        layers = {}
-        for name, (down, up, rank, _, scaling) in factors.items():
-            outputs, inputs = self._sizes[name]
-            shapes, needed = [[*down.shape], [*up.shape]], [[rank, inputs], [outputs, rank]]
-            if shapes != needed:
-                raise stored.wrong_model_error(
-                    f"its {name} has the shapes {shapes}, and this model needs {needed}"
-                )
-            # A copy does not depend on the file, which may be mapped into memory.
-            layers[name] = LowRank(down.clone(), up.clone(), scaling)
+    def _from_stored(self, stored: StoredAdapter) -> HostedAdapter:
+        factors = linear_factors(stored, self._network, self._sizes)
+        # A copy does not depend on the file, which may be mapped into memory.
+        layers = {
+            name: LowRank(one.down.clone(), one.up.clone(), one.scaling)
+            for name, one in factors.items()
+        }
         settings = peft_settings(stored.shape_settings(factors), self._path, list(layers))
         adapter = HostedAdapter(layers, settings)
         if adapter.non_finite_weight() or not all(map(torch.isfinite, adapter.buffers())):
@@ -211,5 +196,5 @@ class AdaptableLayers:
         return adapter
 
 
-def _outputs_and_inputs(layer: Any) -> tuple[int, int]:
-    return tuple(layer.weight.T.shape if isinstance(layer, Conv1D) else layer.weight.shape)
+def _inputs_and_outputs(layer: Any) -> tuple[int, int]:
+    return tuple(layer.weight.shape if isinstance(layer, Conv1D) else layer.weight.T.shape)
