@@ -10,29 +10,23 @@ import numpy as np
 
 from config.errors import StopError
 from config.failures import Failure
-from config.log import warn_once
 from config.schema import RewardConfig
-from config.secrets import KnownSecrets, redacted
 from reward.client import GIVEN_UP, RewardClient
-from reward.function import TOKEN_REWARDS, Fields, Result
+from reward.function import Result
 from reward.pending import JudgeCall, Pending, PendingRewards, Verdict
-from rollout.batch import Array, Batch, objects
-from rollout.chat.trace import Trace
+from rollout.batch import Array, Batch
 from rollout.tokenizer import Tokenizer
 from trainer.console.bars import bar
 from trainer.data.examples import Example
 from trainer.episodes.agent_rewards import AgentRewards
-from trainer.episodes.failed_episodes import CAUSE, KIND, UNSAMPLED, FailedEpisodes
+from trainer.episodes.failed_episodes import FailedEpisodes
 from trainer.episodes.reward_arguments import RewardArguments
 from trainer.episodes.reward_calls import RewardCalls, is_answer
 from trainer.episodes.reward_model import ServedRewardModel
-from trainer.episodes.reward_terms import Terms, judge_term, model_term, total, turn_sum
+from trainer.episodes.reward_terms import Terms, judge_term, model_term, total
+from trainer.episodes.score_columns import ScoreColumns, is_unsampled, traces_of
 from trainer.judge.calls import Judge, OpenGroups
-from trainer.judge.costs import COST
 
-MOST_FIELDS = 256
-"""Each of a run's reward fields becomes a column and metrics, so there is a limit."""
-LENGTH_PENALTY = "length_penalty"
 CURE = "If the model's replies are the cause, raise tandem.PolicyError for them."
 JUDGES_CURE = "Another reward.judge.model or a higher reward.judge.max_tokens may help."
 ModelScorer = Callable[[Sequence[Example], Sequence[str]], Array]
@@ -68,7 +62,7 @@ class Rewards:
 
     def __post_init__(self) -> None:
         self._calls = RewardCalls(self.config, self.reward_client, self.check_workers)
-        self._field_names = {"score", "acc", "pred", "feedback", TOKEN_REWARDS}
+        self._columns = ScoreColumns(self.config)
         needs_scorer = self.needs_scores and not self.config.judge.is_on
         self._agent_rewards = AgentRewards(self.config.use_reward_loop, needs_scorer)
         self.reward_client.wait_until_ready()
@@ -141,21 +135,8 @@ class Rewards:
         earlier_outages = failures.counts["infrastructure"] if others else 0
         pending = self._with_judge(batch, arguments.examples, _pending_by_row(batch, calls or {}))
         results = self._results(batch, arguments, pending, len(batch) + others, earlier_outages)
-        fields = list(map(self._fields, results, _traces(batch)))
-        for row, verdict in _verdicts(batch, _judged(pending)).items():
-            fields[row][COST] = verdict.cost
-        # A field may quote a judge's error, with its URL or key.
-        fields = KnownSecrets().hide(fields)
-        if batch.turn_rewards is not None:
-            batch = batch.with_columns(turn_rewards=batch.turn_rewards * self.config.agent_weight)
-        batch, fields = _with_token_rewards(batch, fields)
-        names = dict.fromkeys(["score", *(name for row in fields for name in row)])
-        batch = batch.with_columns(
-            scores=np.array([row.get("score", np.nan) for row in fields], dtype=np.float64),
-            extras={name: objects([row.get(name) for row in fields]) for name in names},
-        )
+        batch = self._columns.add(batch, results, _verdicts(batch, _judged(pending)))
         sources = [example.data_source for example in arguments.examples]
-        batch = self._with_overlong_penalty(self._with_length_penalty(batch))
         batch = failures.add(batch, sources, self.config.agent_weight)
         return batch.with_columns(mask=batch.mask & batch.spread(~np.isnan(batch.scores)))
 
@@ -215,14 +196,14 @@ class Rewards:
         by_term = by_agent, by_function, by_model, by_judge
         return [
             total(Terms(*(results.get(row) for results in by_term)), trace, self.config)
-            for row, trace in enumerate(_traces(batch))
+            for row, trace in enumerate(traces_of(batch))
         ]
 
     def _routes(self, batch: Batch, examples: list[Example]) -> Routes:
         by_agent = self._agent_rewards.results(batch, examples)
         for_function, for_model, for_judge = [], [], []
-        for row, (example, trace) in enumerate(zip(examples, _traces(batch), strict=True)):
-            if isinstance(by_agent.get(row), Failure) or _is_unsampled(trace):
+        for row, (example, trace) in enumerate(zip(examples, traces_of(batch), strict=True)):
+            if isinstance(by_agent.get(row), Failure) or is_unsampled(trace):
                 continue
             if example.style == "model" and self.has_model:
                 for_model.append(row)
@@ -258,56 +239,6 @@ class Rewards:
                 self._calls.show_once("A verdict", result, like=re.split(r"[.:] ", result)[0])
         return {row: judge_term(verdict.result) for row, verdict in verdicts.items()}
 
-    def _fields(self, result: Result, trace: Trace | None) -> Fields:
-        """Return a row's fields.
-
-        A loss keeps what its turns have cost, and nothing that they have earned.
-        """
-        for note in trace.notes if trace else ():
-            warn_once(note, "note: %s", note)
-        if isinstance(result, Failure):
-            fields: Fields = {KIND: result.kind, CAUSE: redacted(result.last_line)}
-            costs = min(0.0, self.config.agent_weight * turn_sum(trace))
-            return fields | {"score": costs} if result.kind == "policy" else fields
-        if _is_unsampled(trace):
-            return {KIND: UNSAMPLED}
-        return self._within_limit(_without(result, KIND))
-
-    def _within_limit(self, fields: Fields) -> Fields:
-        for name in fields:
-            if len(self._field_names) < MOST_FIELDS:
-                self._field_names.add(name)
-            elif name not in self._field_names:
-                warn_once(
-                    "reward fields",
-                    "warning: The rewards have over %d different fields, so further ones such as "
-                    "%.60r are dropped. Give a field the same name in every row.",
-                    MOST_FIELDS,
-                    name,
-                )
-        return {name: value for name, value in fields.items() if name in self._field_names}
-
-    def _with_length_penalty(self, batch: Batch) -> Batch:
-        if not self.config.length_penalty:
-            return batch
-        penalty = -self.config.length_penalty * batch.row_sums(batch.sampled)
-        extras = batch.extras | {LENGTH_PENALTY: objects(penalty.tolist())}
-        return batch.with_columns(scores=batch.scores + penalty, extras=extras)
-
-    def _with_overlong_penalty(self, batch: Batch) -> Batch:
-        """Add DAPO's penalty, which grows linearly over the last tokens before the length limit."""
-        config = self.config.reward_kwargs
-        buffer = config.overlong_buffer_cfg
-        if self.config.reward_manager.name != "dapo" or not buffer.enable:
-            return batch
-        room = config.max_resp_len - buffer.len - batch.row_sums(batch.mask)
-        penalty = np.minimum(0, buffer.penalty_factor * room / buffer.len)
-        extras = batch.extras
-        if buffer.log:
-            logged = {"overlong_reward": penalty, "overlong": penalty < 0}
-            extras = extras | {name: objects(column.tolist()) for name, column in logged.items()}
-        return batch.with_columns(scores=batch.scores + penalty, extras=extras)
-
 
 def _by_row(batch: Batch, examples: Examples) -> list[Example]:
     return [examples[group_id] for group_id in batch.groups.tolist()]
@@ -337,27 +268,3 @@ def _conversations(
 ) -> tuple[list[Example], list[str]]:
     """Return what a reward model reads of these rows: their examples, and their responses."""
     return [examples[row] for row in rows], batch.texts[rows].tolist()
-
-
-def _without(fields: Fields, unwanted: str) -> Fields:
-    return {name: value for name, value in fields.items() if name != unwanted}
-
-
-def _traces(batch: Batch) -> Sequence[Trace | None]:
-    return [None] * len(batch) if batch.traces is None else batch.traces.tolist()
-
-
-def _is_unsampled(trace: Trace | None) -> bool:
-    return trace is not None and not trace.replies
-
-
-def _with_token_rewards(batch: Batch, fields: list[Fields]) -> tuple[Batch, list[Fields]]:
-    """Move the rewards that a function gave to single tokens from the fields into the batch."""
-    if not any(TOKEN_REWARDS in row for row in fields):
-        return batch, fields
-    of_turns = batch.turn_rewards
-    rewards = np.zeros(len(batch.mask), np.float32) if of_turns is None else of_turns.copy()
-    for row, own, mask in zip(fields, batch.split(rewards), batch.split(batch.mask), strict=True):
-        own[mask] += row.get(TOKEN_REWARDS, 0)
-    other_fields = [_without(row, TOKEN_REWARDS) for row in fields]
-    return batch.with_columns(turn_rewards=rewards), other_fields
