@@ -34,7 +34,7 @@ Examples = Mapping[int, Example]
 """The rows of the data, by group id."""
 
 
-class Routes(NamedTuple):
+class RowsByReward(NamedTuple):
     """The agents' results by row, and the rows that each other reward scores."""
 
     by_agent: dict[int, Result]
@@ -80,7 +80,7 @@ class Rewards:
         if takes_batches and not (self.served_model or self.judge):
             return {}
         arguments = self._arguments(batch, examples)
-        _, for_function, for_model, for_judge = self._routes(batch, arguments.examples)
+        _, for_function, for_model, for_judge = self._rows_by_reward(batch, arguments.examples)
         by_function, by_model, by_judge = {}, {}, {}
         if not takes_batches:
             futures = self._calls.begin([arguments.of(row) for row in for_function])
@@ -101,7 +101,8 @@ class Rewards:
 
     def is_settled(self, batch: Batch, examples: Examples, calls: Pending) -> bool:
         """Return whether `add_scores` would need no further call, and would find no outage."""
-        by_agent, for_function, for_model, for_judge = self._routes(batch, _by_row(batch, examples))
+        own_examples = _by_row(batch, examples)
+        by_agent, for_function, for_model, for_judge = self._rows_by_reward(batch, own_examples)
         pending = _pending_by_row(batch, calls)
         futures = [pending[row].function for row in for_function]
         results = [future.result() for future in futures if future and future.done()]
@@ -146,7 +147,8 @@ class Rewards:
         """Start the judge on the rows that `begin` has not seen."""
         if not self.judge:
             return pending
-        rows = {row for row in self._routes(batch, examples).for_judge if not pending[row].judge}
+        for_judge = self._rows_by_reward(batch, examples).for_judge
+        rows = {row for row in for_judge if not pending[row].judge}
         calls = self.judge.begin(batch, examples, rows, OpenGroups())
         return [one._replace(judge=calls.get(row, one.judge)) for row, one in enumerate(pending)]
 
@@ -179,7 +181,7 @@ class Rewards:
                 )
             return earlier + len(causes)
 
-        by_agent, for_function, for_model, _ = self._routes(batch, arguments.examples)
+        by_agent, for_function, for_model, _ = self._rows_by_reward(batch, arguments.examples)
         for failure in by_agent.values():
             if isinstance(failure, Failure):
                 self._calls.show_once("An episode", failure)
@@ -199,7 +201,7 @@ class Rewards:
             for row, trace in enumerate(traces_of(batch))
         ]
 
-    def _routes(self, batch: Batch, examples: list[Example]) -> Routes:
+    def _rows_by_reward(self, batch: Batch, examples: list[Example]) -> RowsByReward:
         by_agent = self._agent_rewards.results(batch, examples)
         for_function, for_model, for_judge = [], [], []
         for row, (example, trace) in enumerate(zip(examples, traces_of(batch), strict=True)):
@@ -212,7 +214,7 @@ class Rewards:
             needs_rule = self.config.always_uses_rule or not (self.judge or row in by_agent)
             if self.config.functions or (example.style == "rule" and needs_rule):
                 for_function.append(row)
-        return Routes(by_agent, for_function, for_model, for_judge)
+        return RowsByReward(by_agent, for_function, for_model, for_judge)
 
     def _arguments(self, batch: Batch, examples: Examples) -> RewardArguments:
         rows, wanted = _by_row(batch, examples), self.reward_client.arguments

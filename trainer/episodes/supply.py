@@ -23,7 +23,7 @@ from trainer.monitoring.metrics import Metrics
 from trainer.storage.snapshot import Snapshot
 
 
-class Scoring(NamedTuple):
+class ScoreArguments(NamedTuple):
     """The arguments of `Environment.score` for some groups."""
 
     episodes: Batch
@@ -96,7 +96,7 @@ class Supply:
         """Return the groups to score now. A reward model does best with all that there are."""
         return self.buffer.unscored(beyond_batch=bool(self.environment.rewards.model))
 
-    def begin_scoring(self, groups: list[Group]) -> Scoring:
+    def begin_scoring(self, groups: list[Group]) -> ScoreArguments:
         for group in groups:
             group.state = State.SCORING  # From here on, the background thread leaves it alone.
         episodes = Batch.concat(row for group in groups for row in group.unscored())
@@ -104,7 +104,7 @@ class Supply:
         # The limit on outages applies to the whole step, of which these may be a small part.
         rest_of_batch = (self.buffer.size - len(groups)) * self.environment.group_size
         others = max(self.environment.failures.counts.total(), rest_of_batch)
-        return Scoring(episodes, calls, others)
+        return ScoreArguments(episodes, calls, others)
 
     def judge(self, groups: list[Group], scored: Batch) -> None:
         self.buffer.keep_scored(groups, scored, self.environment.failures.with_lowest_scores)

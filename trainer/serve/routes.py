@@ -17,7 +17,7 @@ from trainer.serve.clients import Clients, checked_metadata
 from trainer.serve.datums import MOST_DATUMS
 from trainer.serve.offer import Offer
 from trainer.serve.results import Answer, Reply
-from trainer.serve.sampling import Sampling
+from trainer.serve.sampling import SamplingRequests
 from trainer.serve.saving import Saving
 from trainer.serve.store import TRAINING, NotFoundError, Store
 from trainer.serve.training import Training
@@ -50,7 +50,7 @@ class Routes:
         self._max_request_mb = offer.config.max_request_mb
         self._key = key
         self._training = Training(session, offer, store, self.clients)
-        self._sampling = Sampling(session, offer, store, self.clients)
+        self._sampling = SamplingRequests(session, offer, store, self.clients)
         self._catalog = Catalog(offer, store, self.clients)
 
     def application(self) -> web.Application:

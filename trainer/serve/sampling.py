@@ -18,7 +18,7 @@ from trainer.session.prompts import Prompts
 from trainer.session.session import Session
 
 
-class Sampling:
+class SamplingRequests:
     """Samples have no order, so each request is a task of its own."""
 
     def __init__(self, session: Session, offer: Offer, store: Store, clients: Clients) -> None:

@@ -20,7 +20,7 @@ from trainer.session.calls import Call
 
 
 @dataclass
-class Group:
+class SampleGroup:
     """The episodes of one call of `sample`, and those of them that have ended."""
 
     call: Call
@@ -36,15 +36,15 @@ class RunningGroups:
 
     def __init__(self, generator: Generator) -> None:
         self._generator = generator
-        self._new: deque[Group] = deque()
-        self._running: dict[int, Group] = {}
+        self._new: deque[SampleGroup] = deque()
+        self._running: dict[int, SampleGroup] = {}
         # One client's diverged adapter must fail only its own calls.
         generator.open(Sampling(1), "session", requires_finite=False)
 
     def __bool__(self) -> bool:
         return bool(self._new or self._running)
 
-    def add(self, group: Group) -> None:
+    def add(self, group: SampleGroup) -> None:
         self._new.append(group)
 
     def advance(self) -> None:
@@ -80,7 +80,7 @@ class RunningGroups:
                     _resolve(group)
 
 
-def _resolve(group: Group) -> None:
+def _resolve(group: SampleGroup) -> None:
     rows = Batch.concat(group.ended)
     if error := next(filter(None, rows.extras.get(ENGINE_ERROR, ())), None):
         group.call.fail(UserError(error))
@@ -92,7 +92,7 @@ def _resolve(group: Group) -> None:
     group.call.succeed([_sample(row, group) for row in ordered.cut(range(len(rows) + 1))])
 
 
-def _sample(row: Batch, group: Group) -> Sample:
+def _sample(row: Batch, group: SampleGroup) -> Sample:
     first = group.episodes[0]
     assert first.sampling
     top = first.sampling.top_log_probs  # A batch is as wide as its widest request.

@@ -20,7 +20,7 @@ from rollout.batch import Prompt
 from tandem_internal.session_values import Adam, NewAdapter, Output, Row, Sample, SampleSettings
 from trainer.cluster.start import Workers
 from trainer.session.calls import Call, CallQueues
-from trainer.session.groups import Group, RunningGroups
+from trainer.session.groups import RunningGroups, SampleGroup
 from trainer.session.named_policies import Loss, NamedPolicies, Weights
 from trainer.session.prompts import Prompts, episodes_of
 from trainer.session.snapshots import Snapshots
@@ -181,7 +181,7 @@ class Session:
         stream = f"{self.config.trainer.seed}/{name}/{self._sample_calls[name]}"
         sampling = replace(sampling, adapter=str(folder) if folder else None)
         episodes = episodes_of(prompt, sampling, settings, stream)
-        self._groups.add(Group(call, episodes, version, release))
+        self._groups.add(SampleGroup(call, episodes, version, release))
 
     def _snapshot_of(self, weights: Weights) -> Path | None:
         """Return the files of an adapter, or None for the weights that the engines hold."""

@@ -10,7 +10,7 @@ from rollout.batch import Batch, Finish, objects
 from rollout.engines.base import Sampling
 from rollout.episodes import Episode
 from trainer.session.calls import Call
-from trainer.session.groups import Group, RunningGroups
+from trainer.session.groups import RunningGroups, SampleGroup
 
 
 def test_log_probs_that_are_not_finite_fail_their_call():
@@ -20,7 +20,8 @@ def test_log_probs_that_are_not_finite_fail_their_call():
         texts=objects([""]),
     )
     groups, call = RunningGroups(Mock(poll=lambda: [ended])), Call(Mock(), is_sampling=True)
-    groups.add(Group(call, [Episode(ended.prompts[0], 0, sampling=Sampling(2))], 0, Mock()))
+    episodes = [Episode(ended.prompts[0], 0, sampling=Sampling(2))]
+    groups.add(SampleGroup(call, episodes, 0, Mock()))
     groups.advance()
     with pytest.raises(UserError, match="NaN or infinite"):
         call.future.result(timeout=0)
