@@ -90,9 +90,10 @@ class SeparateGenerator(Generator):
             self._current.clear()
             self._losses.clear()
         started = self._take_started()
-        for replica in started if are_replacements else ():
-            address = replica.group.locations[0].address
-            log.info("Generation replica %d is back, on %s.", replica.index, address)
+        if are_replacements:
+            for replica in started:
+                address = replica.group.locations[0].address
+                log.info("Generation replica %d is back, on %s.", replica.index, address)
         self._connect(started)
         if behind := [replica for replica in self._replicas if replica not in self._current]:
             self._transfer(behind)

@@ -50,8 +50,9 @@ class ScoreColumns:
 
         A loss keeps what its turns have cost, and nothing that they have earned.
         """
-        for note in trace.notes if trace else ():
-            warn_once(note, "note: %s", note)
+        if trace:
+            for note in trace.notes:
+                warn_once(note, "note: %s", note)
         if isinstance(result, Failure):
             fields: Fields = {KIND: result.kind, CAUSE: redacted(result.last_line)}
             costs = min(0.0, self._config.agent_weight * turn_sum(trace))

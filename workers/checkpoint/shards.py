@@ -42,17 +42,16 @@ Commit = Callable[[dict[Path, int]], None]
 def state_of(learner: Learner, parts: list[str]) -> State:
     """Return the live tensors by name. An optimizer that has not stepped yet has none."""
     state: State = {}
-    for prefix, model in _changing_models(learner).items() if "model" in parts else ():
-        state |= {
-            prefix + name: tensor.detach() for name, tensor in model.changing_tensors().items()
-        }
-        if model.rounded_masters():
-            state[DITHERED[model.device.dtype] + prefix] = torch.tensor(True)
-    for name, tensor in learner.model.changing_tensors().items() if "optimizer" in parts else ():
-        state |= {
-            f"optimizer/{name}/{kind}": value
-            for kind, value in learner.optimizer.state_of(tensor).items()
-        }
+    if "model" in parts:
+        for prefix, model in _changing_models(learner).items():
+            for name, tensor in model.changing_tensors().items():
+                state[prefix + name] = tensor.detach()
+            if model.rounded_masters():
+                state[DITHERED[model.device.dtype] + prefix] = torch.tensor(True)
+    if "optimizer" in parts:
+        for name, tensor in learner.model.changing_tensors().items():
+            for kind, value in learner.optimizer.state_of(tensor).items():
+                state[f"optimizer/{name}/{kind}"] = value
     if learner.loss_scale and "optimizer" in parts:
         state |= {LOSS_SCALE + name: value for name, value in learner.loss_scale.state().items()}
     return state
@@ -101,7 +100,8 @@ def restore(learner: Learner, folder: Path, parts: list[str], cure: str = RESUME
         )
     except (dcp.CheckpointException, OSError) as error:
         raise UserError(f"{folder} cannot be loaded: {cause_of(error)} {cure}") from None
-    for prefix, model in _changing_models(learner).items() if "model" in parts else ():
+    loaded_models = _changing_models(learner) if "model" in parts else {}
+    for prefix, model in loaded_models.items():
         dtype = model.device.dtype
         # The run computed in another precision, or its format is below 4.
         if dtype in DITHERED and DITHERED[dtype] + prefix not in stored:

@@ -44,9 +44,10 @@ class Routing(ChoiceRecorder):
         super().__init__(network)
         self._earlier: Tensor | None = None
         self._replays: dict[int, _Replay] = {}
-        for number, _, router in expert_layers(network) if replays else ():
-            if router is not None:
-                router.forward = functools.partial(self._route, number, router.forward)
+        if replays:
+            for number, _, router in expert_layers(network):
+                if router is not None:
+                    router.forward = functools.partial(self._route, number, router.forward)
 
     def begin_micro_batch(self, earlier: Tensor | None) -> None:
         """Set the choices to repeat, as [tokens, blocks, choices].

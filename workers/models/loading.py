@@ -73,7 +73,8 @@ def load_sharded(
     quantizer = Quantizer(network, folder, device.torch_device) if is_4bit else None
     for part in loaded_parts(network, folder, adapter, quantizer):
         if part is not network and part not in in_towers:
-            for experts in fused_experts(part) if fsdp.expert_ranks > 1 else ():
+            parallel_experts = fused_experts(part) if fsdp.expert_ranks > 1 else []
+            for experts in parallel_experts:
                 shard_experts(experts, device.expert_mesh(shard_ranks, fsdp.expert_ranks), options)
             fully_shard(part, **options)
     # Towers that run are sharded with the root, so that a rank without images need not run them to

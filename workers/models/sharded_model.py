@@ -245,9 +245,11 @@ class ShardedModel:
 
     def finish_gradients(self) -> None:
         """Make the gradient ready for the optimizer. It must be called once for each step."""
+        if self._expert_ranks == 1:
+            return
         # FSDP has averaged over the ranks that hold the same experts, but the tokens of all ranks
         # have come to them.
-        for experts in self._experts if self._expert_ranks > 1 else ():
+        for experts in self._experts:
             for parameter in experts.parameters():
                 if parameter.grad is not None:
                     parameter.grad /= self._expert_ranks
