@@ -15,6 +15,7 @@ from trainer.monitoring.episodes.fields import Record
 from trainer.monitoring.episodes.groups import GroupWriter, Outcome, outcomes_of
 from trainer.monitoring.episodes.record import Describer
 from trainer.monitoring.episodes.sample import sampled_records
+from trainer.monitoring.episodes.size_limit import within_limit
 from trainer.monitoring.hidden_tokens import without_secrets
 from trainer.monitoring.meter import Meter
 from trainer.storage.atomic import write_atomically
@@ -122,7 +123,8 @@ class Recorder:
     def _keep_sample(self, step: int, split: str, records: Iterator[Record]) -> None:
         if self._keeps_text:
             with writing("The sample of episodes"):
-                write_sample(self._folder.path, step, split, list(map(finite, records)))
+                kept = within_limit(list(map(finite, records)), split)
+                write_sample(self._folder.path, step, split, kept)
 
     def keep_never_solved(self, snapshot: Snapshot) -> None:
         """List, for the report, the rows with the most responses and no score above 0."""

@@ -14,6 +14,7 @@ from tests.support.stored_episodes import episode, write_step
 from trainer.monitoring.episodes import sample
 from trainer.monitoring.episodes.reader import StoredEpisodes
 from trainer.monitoring.episodes.record import Describer
+from trainer.monitoring.episodes.size_limit import within_limit
 from trainer.monitoring.meter import Meter
 from trainer.storage import sample_files
 from trainer.storage.group_log import GroupLog
@@ -73,6 +74,42 @@ def test_a_long_run_is_thinned_evenly_and_keeps_its_first_and_latest_step(size, 
         kept = steps_to_keep(dict.fromkeys([*kept, step], size), 5000)
         assert {1, step} <= kept and len(kept) <= 256 and len(kept) * size <= 5000
     assert len(kept) >= fewest and np.diff(sorted(kept)).max() <= 2 * 1500 / fewest
+
+
+def long_groups(scores, characters):
+    """Responses of random hexadecimal digits, which compress to about half."""
+    chance = np.random.default_rng(0)
+    return scored([[(chance.bytes(characters // 2).hex(), one) for one in own] for own in scores])
+
+
+def test_long_episodes_stay_within_the_bound_and_cover_the_whole_run(tmp_path, monkeypatch):
+    monkeypatch.setitem(sample_files.MOST_BYTES, "train", 120_000)
+    recorder = recorder_of(write_run(tmp_path, {}, "trainer.sampled_groups=1"))
+    batch = long_groups([[0] * 7 + [5], [-5] + [0] * 7, [0] * 8], 3000)
+    for step in range(1, 41):
+        recorder.keep_step(batch, None, (), Meter(), step)
+        files = sample_files.sample_files(tmp_path, "train")
+        assert sum(file.stat().st_size for file in files.values()) <= 120_000
+    assert {1, 40} <= files.keys() and np.diff(sorted(files)).max() <= 10
+    for step in files:
+        kept = StoredEpisodes(tmp_path).read(step)
+        assert {(len(one["output"]), one["group_size"]) for one in kept} == {(3000, 8)}
+        assert any("random" in one["kept"] for one in kept)
+        for reason, reward in (("best", 5), ("worst", -5)):
+            own = [one for one in kept if reason in one["kept"]]
+            assert "random" in own[0]["kept"] or reward in [one["reward"] for one in own]
+
+
+def test_a_large_step_loses_its_tokens_first_and_a_huge_episode_warns(
+    tmp_path, monkeypatch, messages
+):
+    monkeypatch.setitem(sample_files.MOST_BYTES, "train", 120_000)
+    tokens = [{"context": np.random.default_rng(0).bytes(4000).hex()}]
+    fitted = within_limit([episode(sample=place, segments=tokens) for place in range(4)], "train")
+    assert fitted == [episode(sample=place, segments=[]) for place in range(4)]
+    recorder_of(write_run(tmp_path, {})).keep_step(long_groups([[1]], 30_000), None, (), Meter(), 1)
+    assert "one episode takes over 10,000 bytes" in messages.text
+    assert StoredEpisodes(tmp_path).steps() == []
 
 
 def test_files_are_thinned_set_aside_at_a_resume_and_skipped_if_damaged(tmp_path, monkeypatch):
