@@ -18,6 +18,7 @@ from trainer.episodes.failed_episodes import UNSAMPLED, failure_metrics, kinds_o
 from trainer.episodes.statistics import trace_metrics
 from trainer.evaluation.pass_at_k import are_right, pass_at_k, sizes_of_k
 from trainer.judge.costs import judge_costs
+from trainer.monitoring.dumps import writing
 from trainer.monitoring.logger_group import LoggerGroup
 from trainer.monitoring.meter import Meter
 from trainer.monitoring.metrics import Metrics, mean_max_min
@@ -60,8 +61,9 @@ def validate_by_sampling(
             batch.take(np.random.default_rng(0).permutation(len(batch))[:count])
             for batch in batches.values()
         )
-        records = [one for own in chosen for one in recorder.validation.records(own, step=step)]
-        loggers.log_samples(step, records)
+        with writing("The samples of trainer.log_val_generations"):
+            records = [one for own in chosen for one in recorder.validation.records(own, step=step)]
+            loggers.log_samples(step, records)
     metrics = mean_max_min("val-aux/num_turns", np.array([TURNS]))
     for name, batch in batches.items():
         metrics = _score_metrics(environments[name], batch, lowest) | metrics

@@ -131,8 +131,8 @@ class Recorder:
         snapshots = snapshot.environments or {"": snapshot}
         if not (budgets := {name: own.budget for name, own in snapshots.items() if own.budget}):
             return
-        entries = [one for pair in budgets.items() for one in self._never_solved(*pair)]
         with writing("The prompts that were never solved"):
+            entries = [one for pair in budgets.items() for one in self._never_solved(*pair)]
             write_atomically(
                 self._folder.path / NEVER_SOLVED,
                 record_text("never_solved", {"rows": entries}, indent=1),

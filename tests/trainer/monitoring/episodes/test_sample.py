@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from rollout.batch import Batch, objects
 from tests.support.launches import config_with
 from tests.support.runs import Prompts, recorder_of, scored, write_run
 from tests.support.stored_episodes import episode, write_step
+from trainer.curriculum.budget import fresh_state
+from trainer.evaluation import validation
 from trainer.monitoring.episodes import sample
 from trainer.monitoring.episodes.reader import StoredEpisodes
 from trainer.monitoring.episodes.record import Describer
@@ -160,6 +163,21 @@ def test_a_fault_in_a_record_only_warns_and_a_stop_signal_passes(tmp_path, messa
     error = TemporaryError("Stopped by SIGTERM.")
     with pytest.raises(TemporaryError):
         recorder.keep_validation([scored([[("a", 1)]])], 1)
+
+
+def test_a_fault_in_the_logged_samples_or_the_unsolved_prompts_only_warns(
+    tmp_path, messages, monkeypatch
+):
+    monkeypatch.setattr(validation, "_sampled", lambda *_: scored([[("a", 1)]]))
+    monkeypatch.setattr(validation, "_score_metrics", lambda *_: {"acc": 1})
+    monkeypatch.setattr(Prompts, "__getitem__", lambda *_: 1 / 0)
+    recorder = recorder_of(write_run(tmp_path, {}))
+    assert validation.validate_by_sampling({"": None}, None, 1, 1, recorder, None, {})["acc"] == 1
+    assert "log_val_generations cannot be written (ZeroDivisionError" in messages.text
+    budget = fresh_state(1)
+    budget.rows["unsolved"] = 1000
+    recorder.keep_never_solved(SimpleNamespace(environments={}, budget=budget))
+    assert "never solved cannot be written (ZeroDivisionError" in messages.text
 
 
 def test_a_step_whose_update_fails_is_still_dumped(tmp_path):
