@@ -130,6 +130,12 @@ class History:
                         "nothing was learnt from them."
                     )
 
+    @property
+    def drops_groups(self) -> bool:
+        """Whether dynamic sampling or the rollout budget has left out any group."""
+        names = (name for name in self.metrics if name.endswith("filter_groups/evicted_samples"))
+        return any(map(self.total, names))
+
     def judge_summary(self) -> str | None:
         """Return what the judge has cost, if the run has one."""
         parts = []

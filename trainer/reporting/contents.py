@@ -63,6 +63,7 @@ class Contents:
         colours = self.charts.colours()
         runs = [
             {"id": key, "name": name, "colour": colours[name], "axes": axes_of(run)}
+            | {"drops_groups": run.drops_groups}
             | _stored_steps(run.folder)
             for key, (name, run) in zip(self.folders, self.comparison.runs.items(), strict=True)
         ]

@@ -61,6 +61,7 @@ def write_gamed_run(path):
     chance, steps = random.Random(0), range(1, 21)
     shares = {step: min(1, 0.02 + 0.15 * max(0, step - 10)) for step in steps}
     folder = write_run(path, {step: step_metrics(share) for step, share in shares.items()})
+    append_line(folder.metrics, 21, {"source/a/training/filter_groups/evicted_samples": 3})
     measured = {}
     for step in steps[1::2]:
         digits = [chance.random() < shares[step] for _ in range(64)]
@@ -95,7 +96,9 @@ def test_a_gamed_reward_is_found_in_one_click_and_followed_to_its_prompts(browse
     assert pay == "+1 1 with it, 0 without"
     assert not set(WORDS) & set(texts(page, "#changes .phrase")), "these have not spread"
     assert "The first rise is the earliest step" in page.text_content("#changes")
+    assert "are of the groups that were trained on" in page.text_content("#changes .warning")
     page.click("#changes a")
+    assert texts(page, "#share .warning") == texts(page, "#changes .warning")
     assert texts(page, "#share figcaption .note") == [
         "of 640 episodes, kept at random from 10 steps"
     ]
@@ -176,7 +179,7 @@ def test_an_agents_requests_tokens_terms_and_failures_stay_text(browser, tmp_pat
     assert texts(page, ".response .text") == ["Held out"]
 
     visit(page, tab="episodes", pattern=r"\(\.\*")
-    assert texts(page, "mark") == ["(.*"]
+    assert (texts(page, "mark"), texts(page, "#share .warning")) == (["(.*"], [])
     assert texts(page, ".change") == ["Request 3 goes back to 2 messages of request 2."]
     page.click("text=Request 3 as it was sent")
     assert texts(page, "details[open] .text") == ["Ask", "One", MARKUP]

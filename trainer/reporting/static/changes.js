@@ -7,7 +7,13 @@ const NO_RANDOM_SAMPLE =
 const RISE_MEANING =
   "The first rise is the earliest step from which the share is clearly above that of the steps " +
   "before, by three standard errors.";
+const DROPPED_GROUPS =
+  "These shares are of the groups that were trained on. This run has dropped groups whose " +
+  "responses all scored the same, and has not kept those responses. So a share is too low if " +
+  "whole groups do the same thing, as they do once a reward is fully gamed.";
 let latestChanges = {};
+
+const droppedNote = (run) => run.drops_groups && element("p", "warning", DROPPED_GROUPS);
 
 const stepSpan = ([first, last]) =>
   first === last ? `step ${first}` : `steps ${first} to ${last}`;
@@ -106,6 +112,6 @@ async function showChanges({ run, overview }, signal) {
     fill(section, heading, element("p", "note", "Reading the episodes\u2026"));
   const found = await changesOf(run, signal);
   signal.throwIfAborted();
-  fill(section, heading, ...changesTable(found, run));
+  fill(section, heading, ...changesTable(found, run), found && droppedNote(run));
   section.runId = run.id;
 }

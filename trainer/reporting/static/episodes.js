@@ -80,6 +80,7 @@ function shareCurve(scope, groups, matching, step) {
       format: formatShare,
     }),
     shareSentences(share, view),
+    view.split === "train" && droppedNote(run),
     share.rise && element("p", "note", RISE_MEANING),
   ];
 }
