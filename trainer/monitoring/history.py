@@ -97,6 +97,15 @@ class History:
             label: self.metrics[name] for name, label in validation_headlines(self.metrics).items()
         }
 
+    def accuracies_out_of_range(self) -> list[str]:
+        """Return the labels of the validation curves that are named `acc`, yet are no share."""
+        return [
+            label
+            for label, series in self.validation().items()
+            if label.split("/")[-2:-1] == ["acc"]
+            and any(value < 0 or value > 1 for value in series.values())
+        ]
+
     def seconds_by_phase(self) -> dict[str, float]:
         """Return the total time of each phase, with the rest of the steps' time under "other"."""
         seconds = {

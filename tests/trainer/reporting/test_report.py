@@ -65,6 +65,14 @@ def test_a_run_of_one_source_shows_its_responses_without_signal(tmp_path):
     assert (line["name"], line["values"]) == ("share with zero advantage", [0.25])
 
 
+def test_an_acc_that_is_no_share_gets_a_remark(tmp_path):
+    means = {"a/acc": 1, "b/acc": 37, "c/reward": 5, "d/acc": -0.5}
+    write_run(tmp_path, {1: {f"val-core/{name}/mean@1": mean for name, mean in means.items()}})
+    report.main([str(tmp_path)])
+    remark = ">b/acc/mean@1, d/acc/mean@1 is not always between 0 and 1"
+    assert remark in (tmp_path / "report.html").read_text()
+
+
 def test_a_file_without_room_for_all_steps_holds_evenly_spaced_ones(tmp_path, monkeypatch):
     write_run(tmp_path, {})
     for step in range(1, 18):
