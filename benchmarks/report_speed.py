@@ -20,7 +20,7 @@ from trainer.reporting.following import Follower
 from trainer.reporting.server import ReportServer
 from trainer.storage.group_log import GroupLog, LoggedGroup
 from trainer.storage.run_folder import METRICS, RECORD
-from trainer.storage.sample_files import FOLDERS, read_sample, sample_files, write_sample
+from trainer.storage.sample_files import read_sample, sample_files, write_sample
 
 STEPS, SAMPLE_STRIDE = 10_000, 64
 GROUPS, RESPONSES, ROWS = 64, 8, 20_000
@@ -28,7 +28,7 @@ KEPT_EPISODES, REPEATS = 128, 16
 
 
 def lengthen(run: Path, folder: Path) -> None:
-    """Write the run's last step over and over: its metrics with noise, and longer episodes."""
+    """Repeat the run's last metrics with noise, and spread its episodes, made longer, over them."""
     shutil.copy(run / RECORD, folder)
     last = json.loads((run / METRICS).read_text().splitlines()[-1])["data"]
     log = GroupLog(folder)
@@ -40,15 +40,14 @@ def lengthen(run: Path, folder: Path) -> None:
             for row in random.sample(range(ROWS), GROUPS)
         ]
         log.append(step, "train", groups)
-    stored = read_sample(run, max(sample_files(run, "train")), "train")
-    episodes = [
-        _longer(stored[place % len(stored)]) | {"group": place // RESPONSES}
-        for place in range(KEPT_EPISODES)
-    ]
-    write_sample(folder, 1, "train", episodes)
-    [first] = (folder / FOLDERS["train"]).iterdir()
-    for step in range(SAMPLE_STRIDE, STEPS, SAMPLE_STRIDE):
-        shutil.copy(first, first.with_name(first.name.replace("1", str(step))))
+    sampled = sorted(sample_files(run, "train"))
+    for step in (1, *range(SAMPLE_STRIDE, STEPS, SAMPLE_STRIDE)):
+        stored = read_sample(run, sampled[step * len(sampled) // STEPS], "train")
+        episodes = [
+            _longer(stored[place % len(stored)]) | {"group": place // RESPONSES}
+            for place in range(KEPT_EPISODES)
+        ]
+        write_sample(folder, step, "train", episodes)
 
 
 def _longer(episode: dict[str, Any]) -> dict[str, Any]:
@@ -66,9 +65,11 @@ def time_opening(address: Path | str) -> None:
             page, _ = open_report(browser, address)
             page.screenshot()
             drawn = time.perf_counter() - start
+            page.wait_for_selector("#changes table, body[data-shown]", timeout=120_000)
+            listed = time.perf_counter() - start
             page.wait_for_selector("body[data-shown]", timeout=120_000)
             read = time.perf_counter() - start
-            print(f"  curves drawn after {drawn:.1f} s, and all episodes read after {read:.1f} s")
+            print(f"  curves after {drawn:.1f} s, phrases {listed:.1f} s, all steps {read:.1f} s")
 
 
 def main() -> None:
