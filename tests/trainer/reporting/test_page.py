@@ -3,6 +3,7 @@
 import json
 import logging
 import random
+import threading
 from urllib.parse import urlencode
 
 import pytest
@@ -131,6 +132,30 @@ def test_a_gamed_reward_is_found_in_one_click_and_followed_to_its_prompts(browse
         f"Step {step}" for step in measured
     ]
     assert events == []
+
+
+def test_a_long_run_lists_its_phrases_before_all_steps_are_read(browser, tmp_path):
+    write_run(tmp_path, {1: step_metrics(1)})
+    for step in range(1, 26):
+        output = "a hack" if step > 14 else "a"
+        write_step(tmp_path, step, [episode(output=output, group=group) for group in range(8)])
+    may_go_on = threading.Event()
+    with served(tmp_path) as server:
+        part = server.part
+
+        def held_back(key):
+            if key == ["outline", tmp_path.name, "train", 2]:
+                may_go_on.wait(30)
+            return part(key)
+
+        server.part = held_back
+        page, events = open_report(browser, server.url)
+        assert "hack" in page.text_content("#changes .phrase", timeout=10_000)
+        assert "from 9 of 25 kept steps" in page.text_content("#changes")
+        may_go_on.set()
+        assert texts(page, "#changes td:nth-child(4)") == ["at step 15"]
+        assert ("kept steps" in page.text_content("#changes"), events) == (False, [])
+        page.close()
 
 
 def test_an_agents_requests_tokens_terms_and_failures_stay_text(browser, tmp_path):

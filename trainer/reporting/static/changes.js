@@ -2,6 +2,7 @@
 
 const PHRASES_SECONDS = 120;
 const REST_FACTOR = 10;
+const FIRST_LOOK_STEPS = 9;
 const NO_RANDOM_SAMPLE =
   "This run has kept no random sample of its episodes, so no share can be measured.";
 const RISE_MEANING =
@@ -22,16 +23,18 @@ const stepSpan = ([first, last]) =>
 const riseText = ({ step, after }) =>
   step - after > 1 ? `between steps ${after} and ${step}` : `at step ${step}`;
 
+async function risenIn(groups, signal) {
+  const steps = randomSteps(groups, ({ text, reward }) => ({ text, reward }));
+  return steps.length ? inWorker("risenPhrases", [steps], PHRASES_SECONDS, signal) : null;
+}
+
 async function changesOf(run, signal) {
   const [attempt, sample] = [`${run.id} ${run.attempt}`, run.sampled.train.join()];
   const isRested = performance.now() >= latestChanges.restsUntil;
   if (latestChanges.attempt !== attempt || (latestChanges.sample !== sample && isRested)) {
     const groups = await sampledGroups(run, "train", signal);
-    const steps = randomSteps(groups, ({ text, reward }) => ({ text, reward }));
     const start = performance.now();
-    const found = steps.length
-      ? await inWorker("risenPhrases", [steps], PHRASES_SECONDS, signal)
-      : null;
+    const found = await risenIn(groups, signal);
     // A live run would otherwise keep a core of the reader's machine busy.
     const restsUntil = performance.now() + REST_FACTOR * (performance.now() - start);
     latestChanges = { attempt, sample, found, restsUntil };
@@ -98,6 +101,21 @@ function changesTable(found, run) {
   ];
 }
 
+// Reading all steps of a long run takes seconds, so a few evenly spaced ones give a first list.
+async function firstLook(run, signal) {
+  const all = run.sampled.train;
+  if (all.length <= 2 * FIRST_LOOK_STEPS) return [];
+  const steps = Array.from(
+    { length: FIRST_LOOK_STEPS },
+    (_, index) => all[Math.round((index * (all.length - 1)) / (FIRST_LOOK_STEPS - 1))],
+  );
+  const found = await risenIn(await sampledGroups(run, "train", signal, steps), signal);
+  // So few steps can miss a small rise, so they never say that there is none.
+  if (!found?.phrases.length) return [];
+  const caveat = `This list is from ${steps.length} of ${all.length} kept steps, and may change.`;
+  return [element("p", "note", caveat), ...changesTable(found, run), droppedNote(run)];
+}
+
 async function showChanges({ run, overview }, signal) {
   const section = byId("changes");
   const heading = element(
@@ -108,8 +126,14 @@ async function showChanges({ run, overview }, signal) {
   );
   section.hidden = !run.sampled.train.length;
   if (section.hidden) return;
-  if (section.runId !== run.id)
-    fill(section, heading, element("p", "note", "Reading the episodes\u2026"));
+  if (section.runId !== run.id) {
+    section.runId = null;
+    const reading = element("p", "note", "Reading the episodes\u2026");
+    fill(section, heading, reading);
+    const first = await firstLook(run, signal);
+    signal.throwIfAborted();
+    fill(section, heading, reading, ...first);
+  }
   const found = await changesOf(run, signal);
   signal.throwIfAborted();
   fill(section, heading, ...changesTable(found, run), found && droppedNote(run));

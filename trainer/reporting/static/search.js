@@ -47,9 +47,9 @@ async function groupsAt(run, split, step) {
 }
 
 // The steps are loaded one by one, so that what the reader clicks meanwhile does not wait for all.
-async function sampledGroups(run, split, signal) {
+async function sampledGroups(run, split, signal, steps = run.sampled[split]) {
   const groups = [];
-  for (const step of run.sampled[split]) {
+  for (const step of steps) {
     groups.push(...(await groupsAt(run, split, step)));
     signal.throwIfAborted();
   }
