@@ -220,6 +220,23 @@ def test_a_launch_example_passes_the_config_checks(tmp_path, monkeypatch, capfd,
     assert printed and "no effect" not in printed
 
 
+def test_examples_that_train_differently_have_run_folders_of_their_own():
+    """A reader goes through the pages in one folder, where a finished run is not trained again."""
+    launches = {}
+    for page in PAGES:
+        for command in launch_examples(page):
+            launch = LAUNCH.search(command)
+            if not launch or launch[1] in ("doctor", "evaluate") or "--cfg" in command:
+                continue
+            words = set(shlex.split(launch[2].replace("-name=", "-name "), comments=True))
+            named = {word for word in words if word.startswith("trainer.default_local_dir=")}
+            folder = "".join(named).partition("=")[2] or "runs/demo" * ("demo" in words)
+            launches.setdefault(folder, {}).setdefault(page.name, frozenset(words - named))
+    del launches[""]
+    shared = {folder: [*by_page] for folder, by_page in launches.items() if len({*by_page.values()}) > 1}
+    assert len(launches) > 30 and shared == {}
+
+
 def is_text(node):
     return isinstance(node, ast.Constant) and isinstance(node.value, str)
 

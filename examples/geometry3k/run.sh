@@ -26,4 +26,5 @@ exec "${PYTHON:-python}" -m "trainer.${TANDEM_ENTRY:-main_ppo}" \
   trainer.total_epochs=15 \
   trainer.test_freq=5 \
   trainer.experiment_name=geometry3k \
+  trainer.default_local_dir=runs/geometry3k \
   "$@"

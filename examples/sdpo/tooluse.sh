@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
-# SDPO on tool use with Qwen3-8B. It uses the sdpo preset; add --config-name baseline_grpo for the GRPO baseline.
+# SDPO on tool use with Qwen3-8B. It uses the sdpo preset. For the GRPO baseline, add
+#   --config-name baseline_grpo trainer.default_local_dir=runs/grpo-tooluse
 # Hardware: 4 GPUs of 80 GB; the SDPO project used 4 GH200.
-# Data: python -m trainer.prepare tooluse --source SDPO/datasets/tooluse --out data/tooluse
+# Data: in the folder that holds a clone of the SDPO project, run
+#   python -m trainer.prepare tooluse --source SDPO/datasets/tooluse --out data/tooluse
 # Published, not reproduced here: 70.2% against GRPO's 66.6%, over tool use and science tasks together (arXiv:2601.20802).
 # Extra arguments are passed on as overrides.
 set -euo pipefail
