@@ -27,10 +27,7 @@ EXTRA = ("tinker", "pyrage")
 def main(arguments: list[str]) -> None:
     config = with_persistent_paths(config_of(arguments))
     if missing := [name for name in EXTRA if not importlib.util.find_spec(name)]:
-        raise UserError(
-            f"`tandem serve` needs {' and '.join(missing)}. In Tandem's folder, run "
-            "`pip install -c constraints.txt '.[serve]'`."
-        )
+        raise UserError(f"`tandem serve` needs {' and '.join(missing)}. Install the extra `serve`.")
     folder = config.trainer.run_folder
     with listen(config.serve) as listener, locked(folder):
         key = Key(folder, is_private(listener))
