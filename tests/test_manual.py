@@ -233,7 +233,9 @@ def test_examples_that_train_differently_have_run_folders_of_their_own():
             folder = "".join(named).partition("=")[2] or "runs/demo" * ("demo" in words)
             launches.setdefault(folder, {}).setdefault(page.name, frozenset(words - named))
     del launches[""]
-    shared = {folder: [*by_page] for folder, by_page in launches.items() if len({*by_page.values()}) > 1}
+    shared = {
+        folder: [*by_page] for folder, by_page in launches.items() if len({*by_page.values()}) > 1
+    }
     assert len(launches) > 30 and shared == {}
 
 

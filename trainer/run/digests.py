@@ -81,10 +81,14 @@ def _digest(content: bytes) -> str:
 
 def _code_digest(files: list[Path]) -> str:
     """Return a digest of the files, or of the functions that `tandem` has pickled in them."""
-    content = b"".join(file.read_bytes() for file in files)
-    if content.startswith(DIGEST_MARK.encode()):
-        return OF_FUNCTIONS + _digest(content.partition(b"\n")[0])
-    return _digest(content)
+    content = b"".join(map(_code_in, files))
+    kind = OF_FUNCTIONS if content.startswith(DIGEST_MARK.encode()) else ""
+    return kind + _digest(content)
+
+
+def _code_in(file: Path) -> bytes:
+    content = file.read_bytes()
+    return content.partition(b"\n")[0] if content.startswith(DIGEST_MARK.encode()) else content
 
 
 def _data_digest(rows: PromptSet) -> str:

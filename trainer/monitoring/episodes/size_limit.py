@@ -1,4 +1,4 @@
-"""Limit the size of one step's sample, so that the run's bound has room for steps from all of it."""
+"""Limit the size of one step's sample, so that the kept steps can cover the whole run."""
 
 import errno
 import json
