@@ -6,10 +6,11 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
+# Libraries decide things about CUDA when they are imported, and should see this machine as it is.
+import bitsandbytes  # noqa: F401
 import torch
 import torch.distributed as dist
 
-# Libraries decide things about CUDA when they are imported, and should see this machine as it is.
 import trainer.run.launch  # noqa: F401
 from tests.support.simulated_cuda.gpu import CUDA, Gpu, is_pinned, on_gpu, storage_of
 from tests.support.simulated_cuda.modes import Calls, Operators, Request, is_cuda
