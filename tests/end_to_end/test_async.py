@@ -69,6 +69,7 @@ def assert_each_prompt_is_trained_or_filtered_once(folder):
         sum(series(metrics, f"training/filter_groups/{name}_samples"))
         for name in ("evicted", "surplus")
     )
+    left_out += sum(series(metrics, "rollout_budget/skipped_prompts"))
     progress = Checkpoint.open(by_step(run)[max(metrics)], []).record.progress
     assert len(set(trained)) == len(trained) == progress.prompts_drawn - left_out
     assert progress.backlog.draws == []
