@@ -175,7 +175,7 @@ def test_task_folders_are_rows_that_change_with_their_tests(model, tmp_path):
 
 def findings(model, files, settings="", **options):
     require_bubblewrap()
-    config = config_of(f"image:host,{settings}", **options)
+    config = config_of(f"image:host,{settings}", f"data.train_files={files}", **options)
     checks = run_check("workspace", workspace_findings(config, *splits_of(model, files, config)))
     return "\n".join(f"{finding.status}: {finding.text}" for finding in checks)
 
