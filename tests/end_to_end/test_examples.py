@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tests.support.judge import judge_server
 from tests.support.launches import (
     ACTOR,
     LETTER_REWARD,
@@ -198,6 +199,38 @@ def test_a_cpu_recipe_teaches_the_real_model(tmp_path, name, steps, metric, gain
     first, *_, last = series(read_metrics(tmp_path), metric)
     assert last > first + gain
     assert run_command("report", tmp_path / "run").returncode == 0
+
+
+def last_number_is_the_reference(asked):
+    numbers = re.findall(r"-?\d+", asked.case["response"])
+    return asked.filled(int(numbers[-1:] == [asked.case["reference"]]))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize(
+    ("name", "own_metric"),
+    [
+        ("demo/rejection_sampling.sh", "rejection_sampling/kept_so_far"),
+        ("sdpo/run.sh", "self_distillation/feedback_used_fraction"),
+        ("judge/run.sh", "judge/calls"),
+        ("calculator/run.sh", "tool_call_counts/mean"),
+        ("pictures/run.sh", "critic/score/max"),
+    ],
+)
+def test_a_cpu_recipe_updates_the_real_model(tmp_path, name, own_metric):
+    with judge_server(judge=last_number_is_the_reference) as judge:
+        run_recipe(
+            name,
+            tmp_path,
+            "trainer={launcher:local,total_training_steps:2,default_local_dir:run}",
+            "data.val_max_samples=4",
+            JUDGE_URL=judge.url,
+            JUDGE_MODEL="",
+        )
+    metrics = read_metrics(tmp_path)
+    assert max(series(metrics, own_metric)) > 0
+    assert max(series(metrics, "actor/grad_norm")) > 0
 
 
 @pytest.mark.slow
