@@ -121,7 +121,8 @@ def test_the_installer_picks_by_driver_and_runs_the_documented_lines(tmp_path, d
 @pytest.mark.parametrize("python", ["3.11", "3.12", "3.13", "3.14"])
 def test_the_gpu_stack_resolves(python):
     resolver = [sys.executable, "-m", "uv", "pip", "compile", "--system-certs"]
-    project = ["pyproject.toml", "--extra=vllm", "-c", "constraints.txt"]
+    extras = ["--extra=vllm", "--extra=qlora", "--extra=serve"]
+    project = ["pyproject.toml", *extras, "-c", "constraints.txt"]
     target = [f"--python-version={python}", "--python-platform=x86_64-manylinux_2_28"]
     printed = subprocess.check_output([*resolver, *project, *target], cwd=ROOT, text=True)
     resolved = dict(re.findall(r"(?m)^([\w-]+)==(\S+)$", printed))
