@@ -89,9 +89,9 @@ def test_an_adapter_and_the_reference_forward_pass_without_it(
 ):
     adapter, batch = write_adapter(tmp_path, tiny_model()), training_batch()
     options = [f"{MODEL}.lora_adapter_path={adapter}", f"trainer.precision={precision}"]
-    with compiled_workers(
-        tiny_model(), *options, f"{MODEL}.enable_gradient_checkpointing=true"
-    ) as workers:
+    # A KL term in the reward asks for a reference, and leaves the actor's loss as it is.
+    options += [f"{MODEL}.enable_gradient_checkpointing=true", "algorithm.use_kl_in_reward=true"]
+    with compiled_workers(tiny_model(), *options) as workers:
         actual = gradient(workers, batch)
         reference = workers.with_ref_log_probs(batch).ref_log_probs
     expected = expected_actor_gradient(stock_adapted(stock_model(tiny_model()), adapter), batch)
