@@ -8,7 +8,7 @@ from config.show import without_secrets
 from tests.support.launches import config_with
 from tests.support.runs import write_run
 from trainer.run.provenance import ProvenanceRecorder
-from trainer.storage.provenance import Rows, read_provenance, write_provenance
+from trainer.storage.provenance import TANDEM, Commit, Rows, read_provenance, write_provenance
 from trainer.storage.upgrade import record_text
 
 REWARD = "reward.custom_reward_function.path"
@@ -21,7 +21,10 @@ def record(folder, overrides, code, data="0", step=0):
     config = config_with(f"{REWARD}={file}", *overrides)
     ProvenanceRecorder(config).write(folder, config, {}, {}, step, is_continued=bool(step))
     *earlier, start = read_provenance(folder)
-    write_provenance(folder, [*earlier, replace(start, data={"training": Rows(9, data, data)})])
+    # Otherwise a comparison would depend on whether this checkout has uncommitted changes.
+    commits = {TANDEM: Commit("0" * 40, is_dirty=False)}
+    start = replace(start, data={"training": Rows(9, data, data)}, commits=commits)
+    write_provenance(folder, [*earlier, start])
     return config
 
 

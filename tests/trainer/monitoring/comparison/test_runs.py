@@ -1,10 +1,13 @@
 """The names of runs, their seeds, and what differs between them."""
 
+from dataclasses import replace
+
 from tests.support.comparisons import REWARD, record, recorded_run
 from tests.support.launches import ACTOR, MODEL
 from tests.support.runs import write_run
 from trainer.monitoring.comparison.compare import Comparison
 from trainer.monitoring.metrics_file import append_line
+from trainer.storage.provenance import TANDEM, read_provenance, write_provenance
 from trainer.storage.run_folder import RunFolder
 
 LR = f"{ACTOR}.optim.lr"
@@ -84,6 +87,15 @@ def test_a_resume_counts_only_once_it_has_taken_a_step(tmp_path):
     assert Comparison.of(runs).headlines() == before
     append_line(folder.metrics, 8, {"loss": 1})
     assert all("code (score.py)" in line and LR in line for line in Comparison.of(runs).headlines())
+
+
+def test_uncommitted_changes_of_tandem_are_said_to_be_unknown(tmp_path):
+    runs = [recorded_run(tmp_path / name) for name in "ab"]
+    assert "uncommitted" not in str(Comparison.of(runs).headlines())
+    (start,) = read_provenance(runs[1])
+    edited = replace(start.commits[TANDEM], is_dirty=True)
+    write_provenance(runs[1], [replace(start, commits={TANDEM: edited})])
+    assert "Tandem itself had uncommitted changes" in Comparison.of(runs).headlines()[-1]
 
 
 def test_names_stay_short_and_unique(tmp_path):
