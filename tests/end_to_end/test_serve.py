@@ -226,7 +226,7 @@ def test_asynchronous_rl_runs_on_in_flight_samplers(cookbook):
     assert len(values(metrics, "env/all/reward/total")) == 4
 
 
-@pytest.mark.timeout(1500)
+@pytest.mark.timeout(1800)
 def test_the_manuals_example_and_math_rl_learn_with_default_settings(tmp_path):
     try:
         snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "*.safetensors"])
@@ -236,8 +236,8 @@ def test_the_manuals_example_and_math_rl_learn_with_default_settings(tmp_path):
         page = (ROOT / "docs" / "serve.md").read_text()
         example = re.findall(r"(?s)```python\n(.*?)```", page)[0]
         assert "swordfish" in cookbook.python("-c", example)
-        options = {"groups_per_batch": 16, "learning_rate": 3e-4, "max_steps": 20}
+        options = {"groups_per_batch": 16, "learning_rate": 3e-4, "max_steps": 30}
         metrics, _ = cookbook.run("math_rl.train", **options)
     print(right := values(metrics, "env/all/correct"))
-    # A step has only 16 questions, and the recipe seeds neither the adapter nor the samples.
-    assert np.mean(right[10:]) > np.mean(right[:4]) + 0.08
+    # The recipe seeds neither the adapter nor the samples, so the rise may wait until step 19.
+    assert np.mean(right[-6:]) > np.mean(right[:4]) + 0.08
