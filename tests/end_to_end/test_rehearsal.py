@@ -1,6 +1,5 @@
 """`doctor --rehearse`: a launch line on a tiny model, with the launch's own engine and devices."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -29,6 +28,7 @@ from trainer import doctor
 from trainer.rehearsal.hardware import RehearsalHardware, choose_hardware
 from trainer.rehearsal.run import rehearsal
 from workers.colocated import ColocatedWorker
+from workers.runtime.device import has_native_bf16
 
 QWEN_7B = {
     "hidden_size": 3584,
@@ -162,7 +162,9 @@ def test_without_gpus_it_keeps_vllm_and_tensor_parallelism(
     assert table["engine start"] == ("pass", "vLLM, tensor parallel 2")
     assert "GPUs, since none was free" in printed
     assert table["weight sync"][0] == "pass"
-    assert len(re.findall(r"\de-", table["weight sync"][1])) == 3
+    gaps = [float(gap) for gap in table["weight sync"][1].partition(" by ")[2].split(",")]
+    # A CPU that stands in for GPUs computes in its own best precision.
+    assert len(gaps) == 3 and max(gaps) < (5e-3 if has_native_bf16("cpu") else 1e-4)
 
 
 @pytest.mark.slow
