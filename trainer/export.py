@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
 
 from config.errors import UserError
 from config.log import log
@@ -36,7 +35,7 @@ from workers.checkpoint.reader import ShardReader
 from workers.checkpoint.shards import DESCRIPTION, DITHERED, MODEL, SHARDS, cause_of, stored_key
 from workers.checkpoint.source import in_layout_of, write_description
 from workers.models.adapter import Adapter
-from workers.models.adapter_files import ADAPTER_FOLDER, WEIGHTS_FILE
+from workers.models.adapter_files import ADAPTER_FOLDER
 from workers.models.loading import file_weights, plain_tensors, stored_blocks
 from workers.models.merged_adapters import record_merged_adapters
 from workers.models.quantizer import Quantizer
@@ -129,7 +128,7 @@ def _export_model(
         source = _source(checkpoint, model.path)
         with_adapter = dataclasses.replace(model, lora_adapter_path=str(actor / ADAPTER_FOLDER))
         adapter = Adapter(meta_model, with_adapter)
-        updates = adapter.updates(load_file(actor / ADAPTER_FOLDER / WEIGHTS_FILE))
+        updates = adapter.stored_updates()
         quantizer = Quantizer(meta_model, source, torch.device("cpu")) if is_4bit else None
         weights = file_weights(
             meta_model, source, adapter, checkpoint_names=False, quantizer=quantizer

@@ -144,7 +144,7 @@ def test_rehearsal(zoo, family, tmp_path):
         assert workers.update_actor(training_batch(vocabulary=BYTES), lr=0)["actor/grad_norm"] > 0
 
 
-@pytest.mark.parametrize("rank", [0, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rank", [0, 4])
 def test_a_checkpoint_of_qwen3_5s_language_model_resumes_and_exports(
     zoo, tmp_path, monkeypatch, rank
 ):

@@ -168,6 +168,13 @@ class Adapter:
             updates[name] = down, up * layer.scaling[ADAPTER_NAME]
         return updates
 
+    def stored_updates(self) -> Updates:
+        """Return what the adapter of `lora_adapter_path` adds, whatever names its file has."""
+        return {
+            name: (self._factors[name].down, self._factors[name].up * layer.scaling[ADAPTER_NAME])
+            for name, layer in self._layers.items()
+        }
+
     def write(self, weights: dict[str, Tensor], target: Path) -> None:
         """Save the unsharded `weights` and the adapter's config in a new folder, as peft does."""
         weights = dict(weights)
