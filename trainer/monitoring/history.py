@@ -207,6 +207,12 @@ def summary(history: History, model: Path) -> Iterator[str]:
         yield (
             f"{history.own_steps} step(s){since} took {format_duration(total)}: {', '.join(parts)}."
         )
+    # A short trial ends before the warning about steps without signal is due.
+    if (norms := history.own("actor/grad_norm")) and not any(norms.values()):
+        yield (
+            "The actor's gradient was zero in every step, so it has learnt nothing. Read some "
+            "responses in the report, and check the reward function on them."
+        )
     yield from history.sources_without_signal()
     if judge := history.judge_summary():
         yield judge
